@@ -1,0 +1,1 @@
+"""Benchmarks: the library against its best rivals, interleaved in one run."""

@@ -1,0 +1,28 @@
+"""Tversky's 1977 model on 0/1 vectors, in float64."""
+
+import torch
+from torch import Tensor
+
+from reference.continuous import Scalar, score
+
+
+def similarity(
+    u: Tensor,
+    v: Tensor,
+    theta: Scalar = 1.0,
+    alpha: Scalar = 0.5,
+    beta: Scalar = 0.5,
+    *,
+    model: str = "contrast",
+    weights: Tensor | None = None,
+) -> Tensor:
+    """Scores [N, M] of u [N, positions] against v [M, positions]."""
+    u, v = u.bool()[:, None], v.bool()[None]
+    weights = torch.ones(u.shape[-1], device=u.device) if weights is None else weights
+    measured = tuple((positions * weights.double()).sum(-1) for positions in (u & v, u & ~v, v & ~u))
+    return score(measured, theta, alpha, beta, model)
+
+
+def hits(scores: Tensor, threshold: float) -> tuple[Tensor, Tensor, Tensor]:
+    rows, columns = (scores >= threshold - 1e-12 * max(1, abs(threshold))).nonzero(as_tuple=True)
+    return rows, columns, scores[rows, columns]

@@ -1,0 +1,76 @@
+"""The fastest matrix product that PyTorch has on this processor.
+
+`torch.mm` sends float32 to a BLAS that runs at half speed on some processors. oneDNN, which PyTorch also ships,
+does not, but it wants a contiguous left operand and has a higher fixed cost.
+"""
+
+import ctypes
+import mmap
+from functools import cache
+
+import torch
+from torch import Tensor
+
+from tversky_kernels.backends.cpu import elementwise
+from tversky_kernels.backends.cpu.team import Kernel, threads_for
+
+ONEDNN_WORK = 1 << 20  # multiply-adds
+TRANSPOSED_ELEMENTS = 1 << 21  # the left operand is transposed in slabs of this size, which stay in cache
+HUGE_PAGE = 1 << 21
+
+_transpose = Kernel(elementwise.transpose)
+_HAS_ONEDNN = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability().startswith("AVX")
+
+
+@cache
+def has_bfloat16() -> bool:
+    return _HAS_ONEDNN and torch.cpu._is_avx512_bf16_supported()
+
+
+def empty(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+    """Large blocks come fresh from the system, and huge pages spare most of the faults of filling them."""
+    out = torch.empty(shape, dtype=dtype, device="cpu")
+    if out.nbytes >= 4 * HUGE_PAGE and hasattr(mmap, "MADV_HUGEPAGE"):
+        skipped = -out.data_ptr() % HUGE_PAGE
+        start, length = ctypes.c_void_p(out.data_ptr() + skipped), ctypes.c_size_t(out.nbytes - skipped)
+        _libc().madvise(start, length, mmap.MADV_HUGEPAGE)
+    return out
+
+
+@cache
+def _libc() -> ctypes.CDLL:
+    return ctypes.CDLL(None)
+
+
+def product(x: Tensor, y: Tensor) -> Tensor:
+    """x·yᵀ, for operands of one dtype."""
+    work = x.shape[-2] * x.shape[-1] * y.shape[-2]
+    if work < ONEDNN_WORK or x.dtype == torch.float64 or not (_HAS_ONEDNN and torch.backends.mkldnn.enabled):
+        return x @ y.mT
+    if x.dim() == 3:
+        if work < 8 * ONEDNN_WORK or x.dtype == torch.bfloat16:
+            return x @ y.mT
+        return torch.stack(list(map(product, x, y)))
+    if x.is_contiguous():
+        return _linear(x, y)
+    if min(x.shape) < 16 or not x.T.is_contiguous():
+        return _linear(x.contiguous(), y)
+    # Sums in bfloat16 would round at every slab.
+    depth = max(1024, TRANSPOSED_ELEMENTS // len(x)) if x.dtype == torch.float32 else x.shape[1]
+    slabs = -(-x.shape[1] // depth)
+    parts = map(_linear, map(_transposed, x.T.tensor_split(slabs)), y.tensor_split(slabs, 1))
+    total = next(parts)
+    for part in parts:
+        total += part
+    return total
+
+
+def _linear(x: Tensor, y: Tensor) -> Tensor:
+    dense = y if y.is_contiguous() or y.T.is_contiguous() else y.contiguous()
+    return torch.ops.mkldnn._linear_pointwise.default(x, dense, None, "none", [], "")
+
+
+def _transposed(x: Tensor) -> Tensor:
+    out = empty((x.shape[1], x.shape[0]), x.dtype)
+    _transpose(threads_for(x.numel()), out, x)
+    return out

@@ -1,0 +1,209 @@
+"""Every elementwise formula of the model and its derivative, once, for all backends.
+
+The functions run on tensors as they stand. `translate` compiles the same source for Numba and for Triton, so
+they use only arithmetic, the primitives imported below, and `if` on integer codes, with one `return` at the end.
+
+Names: p is a projection x·f. For a pair of objects with strengths a and b,
+    core      the intersection's own sum: Σ a·b, Σ √(a·b) or the softmin sum
+    least     Σ min(a, b)
+    a_shared  Σ a over the features that b has too (U), and b_shared its mirror image (V)
+    a_alone   Σ a over the features that b lacks, and b_alone its mirror image
+"""
+
+from collections.abc import Callable
+from types import FunctionType, ModuleType
+from typing import Any, TypeAlias
+
+from torch import exp, log, minimum, relu, sqrt, where
+
+Values: TypeAlias = Any  # a PyTorch tensor, a Numba tile, a Triton block, or a number
+Code: TypeAlias = int
+
+# Operands: what a sum over features takes from one object.
+RAW, STRENGTH, ROOT, PRESENT, ABSENT, FOLDED_SHARED, FOLDED_ALONE, LEAST, SOFT_LEAST = range(9)
+# Intersections, differences and models. CORE is an intersection that needs no more than its own sum.
+CORE, MIN, MAX, MEAN, POOLED_MIN, POOLED_MAX, POOLED_GMEAN, POOLED_SOFTMIN = range(8)
+IGNOREMATCH, SUBTRACTMATCH, POOLED_SUBTRACTMATCH = range(3)
+CONTRAST, RATIO, MEASURES, FOLDED = range(4)
+
+
+def sigmoid(x: Values) -> Values:
+    return 1.0 / (1.0 + exp(-x))
+
+
+def operand(p: Values, kind: Code, theta: Values, alpha: Values, beta: Values) -> Values:
+    if kind == RAW:
+        value = p
+    elif kind == ROOT:
+        value = sqrt(relu(p))
+    elif kind == PRESENT:
+        value = where(p > 0.0, 1.0, 0.0)
+    elif kind == ABSENT:
+        value = where(p > 0.0, 0.0, 1.0)
+    elif kind == FOLDED_SHARED:
+        value = where(p <= 0.0, -beta, theta * p)
+    elif kind == FOLDED_ALONE:
+        value = -alpha * relu(p)
+    else:
+        value = relu(p)
+    return value
+
+
+def operand_backward(
+    grad: Values, p: Values, step: Values, kind: Code, theta: Values, alpha: Values, beta: Values
+) -> Values:
+    """The gradient of p. `step` is the slope given to membership: 0, or `step_slope`."""
+    if kind == ROOT:
+        value = where(p > 0.0, 0.5 * grad / sqrt(p), 0.0)
+    elif kind == PRESENT:
+        value = grad * step
+    elif kind == ABSENT:
+        value = -grad * step
+    elif kind == FOLDED_SHARED:
+        value = where(p > 0.0, theta * grad, 0.0) + beta * grad * step
+    elif kind == FOLDED_ALONE:
+        value = where(p > 0.0, -alpha * grad, 0.0)
+    else:
+        value = where(p > 0.0, grad, 0.0)
+    return value
+
+
+def operand_scalars_backward(grad: Values, p: Values, kind: Code) -> Values:
+    """The terms of the gradients of θ, α and β in a folded operand."""
+    if kind == FOLDED_SHARED:
+        terms = grad * relu(p), 0.0 * p, where(p > 0.0, 0.0, -grad)
+    else:
+        terms = 0.0 * p, -grad * relu(p), 0.0 * p
+    return terms
+
+
+def step_sharpness(mean_square: Values) -> Values:
+    """One over the straight-through temperature, which is half the root mean square of an object's projections."""
+    return where(mean_square > 0.0, 2.0 / sqrt(mean_square), 0.0)
+
+
+def step_slope(p: Values, sharpness: Values) -> Values:
+    soft = sigmoid(p * sharpness)
+    return soft * (1.0 - soft) * sharpness
+
+
+def feature_term(a: Values, b: Values, kind: Code) -> Values:
+    """One feature's term of the two sums that are not matrix products."""
+    value = minimum(a, b)
+    if kind == SOFT_LEAST:
+        gap = abs(a - b)
+        value = where(value > 0.0, value + gap / (1.0 + exp(gap)), 0.0)
+    return value
+
+
+def feature_term_backward(grad: Values, a: Values, b: Values, kind: Code) -> Values:
+    """The gradient of `feature_term` in a, wherever a is present."""
+    if kind == SOFT_LEAST:
+        weight = sigmoid(b - a)
+        value = where(b > 0.0, grad, 0.0) * weight * (1.0 + (b - a) * (1.0 - weight))
+    else:
+        value = where(a < b, grad, where(a == b, 0.5 * grad, 0.0))
+    return value
+
+
+def measure(sums: Values, intersection: Code, difference: Code) -> Values:
+    """(common, a_only, b_only) from the six sums. Those that the two codes do not need may hold anything."""
+    core, least, a_shared, b_shared, a_alone, b_alone = sums
+    if difference == IGNOREMATCH:
+        a_only, b_only = a_alone, b_alone
+    elif difference == SUBTRACTMATCH:
+        a_only, b_only = relu(a_shared - least), relu(b_shared - least)
+    else:
+        a_only, b_only = a_alone + relu(a_shared - b_shared), b_alone + relu(b_shared - a_shared)
+
+    if intersection == CORE:
+        common = core
+    elif intersection == MIN:
+        common = least
+    elif intersection == MAX:
+        common = a_shared + b_shared - least
+    elif intersection == MEAN:
+        common = 0.5 * (a_shared + b_shared)
+    elif intersection == POOLED_MIN:
+        common = minimum(a_shared, b_shared)
+    elif intersection == POOLED_MAX:
+        common = where(a_shared > b_shared, a_shared, b_shared)
+    elif intersection == POOLED_GMEAN:
+        common = sqrt(a_shared * b_shared)
+    else:
+        common = minimum(a_shared, b_shared) - log(1.0 + exp(-abs(a_shared - b_shared)))
+
+    # A hardware minimum can drop a NaN. The differences come from products, which cannot.
+    distinct = a_only + b_only
+    return where(distinct == distinct, common, distinct), a_only, b_only
+
+
+def measure_backward(grads: Values, sums: Values, intersection: Code, difference: Code) -> Values:
+    """The gradients of the six sums, from those of (common, a_only, b_only)."""
+    common, a_only, b_only = grads
+    u, v = sums[2], sums[3]
+    least, a_shared, b_shared = 0.0, 0.0, 0.0
+    if intersection == MIN:
+        least = common
+    elif intersection == MAX:
+        least, a_shared, b_shared = -common, common, common
+    elif intersection == MEAN:
+        a_shared, b_shared = 0.5 * common, 0.5 * common
+    elif intersection == POOLED_MIN:
+        a_shared, b_shared = feature_term_backward(common, u, v, LEAST), feature_term_backward(common, v, u, LEAST)
+    elif intersection == POOLED_MAX:
+        a_shared, b_shared = feature_term_backward(common, v, u, LEAST), feature_term_backward(common, u, v, LEAST)
+    elif intersection == POOLED_GMEAN:
+        by_product = operand_backward(common, u * v, 0.0, ROOT, 0.0, 0.0, 0.0)
+        a_shared, b_shared = by_product * v, by_product * u
+    elif intersection == POOLED_SOFTMIN:
+        a_shared, b_shared = common * sigmoid(v - u), common * sigmoid(u - v)
+
+    if difference == SUBTRACTMATCH:
+        # The clamp in `measure` only hides rounding, so it has no say here.
+        least, a_shared, b_shared = least - a_only - b_only, a_shared + a_only, b_shared + b_only
+    elif difference == POOLED_SUBTRACTMATCH:
+        by_gap = where(u > v, a_only, 0.0) - where(v > u, b_only, 0.0)
+        a_shared, b_shared = a_shared + by_gap, b_shared - by_gap
+    return common, least, a_shared, b_shared, a_only, b_only
+
+
+def score(measured: Values, model: Code, theta: Values, alpha: Values, beta: Values, smoothing: Values) -> Values:
+    common, a_only, b_only = measured
+    alike, unlike = theta * common, alpha * a_only + beta * b_only
+    if model == RATIO:
+        total = alike + unlike + smoothing
+        value = where(total == 0.0, 0.0, alike / where(total == 0.0, 1.0, total))
+    else:
+        value = alike - unlike
+    return value
+
+
+def score_backward(
+    grad: Values, measured: Values, model: Code, theta: Values, alpha: Values, beta: Values, smoothing: Values
+) -> Values:
+    """The gradients of (common, a_only, b_only), and the terms of the gradients of (θ, α, β)."""
+    common, a_only, b_only = measured
+    if model == RATIO:
+        alike, rest = theta * common, alpha * a_only + beta * b_only + smoothing
+        inverse = where(alike + rest == 0.0, 0.0, 1.0 / (alike + rest))
+        by_alike, by_unlike = grad * inverse * (rest * inverse), -grad * inverse * (alike * inverse)
+    else:
+        by_alike, by_unlike = grad, -grad
+    of_measures = theta * by_alike, alpha * by_unlike, beta * by_unlike
+    return of_measures, (common * by_alike, a_only * by_unlike, b_only * by_unlike)
+
+
+def translate(
+    compile_function: Callable[[FunctionType], Any], constant: Callable[[int], Any], primitives: dict[str, Any]
+) -> Any:
+    """This module for another compiler: the same functions, calling `primitives` and each other's translations."""
+    module = ModuleType(__name__)
+    scope = vars(module)
+    scope.update(primitives, __builtins__=__builtins__)
+    for name, value in globals().items():
+        if isinstance(value, int):
+            scope[name] = constant(value)
+        elif isinstance(value, FunctionType) and value.__module__ == __name__ and value is not translate:
+            scope[name] = compile_function(FunctionType(value.__code__, scope))
+    return module

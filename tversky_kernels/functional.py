@@ -1,0 +1,259 @@
+"""Tversky similarity as functions. docs/model.md has the formulas, and docs/api.md the options.
+
+In all of them, `features` is the bank [K, d], or None if the objects already hold their projections.
+`alpha` weighs what only the first object has, and `beta` what only the second has.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple
+
+import torch
+from torch import Tensor
+
+from tversky_kernels import backends
+from tversky_kernels.inputs import Scalar, as_scalars, check_tensor
+from tversky_kernels.ops import loss, public
+from tversky_kernels.plan import Difference, Intersection, Model
+
+
+class Measures(NamedTuple):
+    common: Tensor
+    a_only: Tensor
+    b_only: Tensor
+
+
+class TopK(NamedTuple):
+    values: Tensor
+    indices: Tensor
+
+
+@dataclass(frozen=True, eq=False)
+class Prepared:
+    """A snapshot of targets' projections and of the bank behind them. Nothing in it changes or gets a gradient."""
+
+    projections: Tensor
+    features: Tensor | None
+    normalize: bool
+
+    def __len__(self) -> int:
+        return len(self.projections)
+
+    def to(self, *args: Any, **kwargs: Any) -> "Prepared":
+        features = None if self.features is None else self.features.to(*args, **kwargs)
+        return Prepared(self.projections.to(*args, **kwargs), features, self.normalize)
+
+
+def _call(op: Callable[..., Any], *args: Any, **options: Any) -> Any:
+    """A compiler sees the registered op. Eager code skips the dispatcher and runs the same function."""
+    if torch.compiler.is_compiling():
+        op = getattr(torch.ops.tversky_kernels, op.__name__)
+    return op(*args, **options, backend=backends.choice.name)
+
+
+def _check_tensors(features: Tensor | None, **tensors: Tensor) -> None:
+    for name, tensor in tensors.items():
+        check_tensor(name, tensor)
+    if features is not None:
+        check_tensor("features", features)
+
+
+def _objects(
+    a: Tensor, b: Tensor | Prepared, features: Tensor | None, normalize: bool
+) -> tuple[tuple[Tensor, Tensor, Tensor | None], bool]:
+    """(a, b, features), and whether they are still to be normalised."""
+    if not isinstance(b, Prepared):
+        _check_tensors(features, a=a, b=b)
+        return (a, b, features), normalize
+    _check_tensors(features, a=a)
+    if normalize != b.normalize:
+        raise ValueError(f"b was prepared with normalize={b.normalize}, but this call has normalize={normalize}")
+    given, held = (None if bank is None else list(bank.shape) for bank in (features, b.features))
+    if given != held:
+        raise ValueError(f"b was prepared with features of shape {held}; got {given}")
+    return (_call(public.project, a, b.features, normalize=normalize), b.projections, None), False
+
+
+def prepare(b: Tensor, features: Tensor | None, *, normalize: bool = False) -> Prepared:
+    """Project fixed targets once. The result is accepted in place of `b`, and later changes do not reach it."""
+    _check_tensors(features, b=b)
+    bank = None if features is None else features.detach().clone()
+    return Prepared(_call(public.project, b.detach(), bank, normalize=normalize), bank, normalize)
+
+
+def similarity(
+    a: Tensor,
+    b: Tensor | Prepared,
+    features: Tensor | None,
+    theta: Scalar = 1.0,
+    alpha: Scalar = 0.5,
+    beta: Scalar = 0.5,
+    *,
+    intersection: Intersection = "product",
+    difference: Difference = "ignorematch",
+    model: Model = "contrast",
+    normalize: bool = False,
+    smoothing: float = 0.0,
+    straight_through: bool = False,
+    scale: float = 1.0,
+    bias: Tensor | None = None,
+) -> Tensor:
+    """scale·score + bias for every pair: a [..., d] and b [M, d] give [..., M]; [*B, N, d] and [*B, M, d], [*B, N, M]."""
+    objects, normalize = _objects(a, b, features, normalize)
+    return _call(
+        public.similarity,
+        *objects,
+        *as_scalars(a, theta, alpha, beta),
+        bias,
+        intersection=intersection,
+        difference=difference,
+        model=model,
+        normalize=normalize,
+        smoothing=smoothing,
+        scale=scale,
+        straight_through=straight_through,
+    )
+
+
+def paired_similarity(
+    a: Tensor,
+    b: Tensor | Prepared,
+    features: Tensor | None,
+    theta: Scalar = 1.0,
+    alpha: Scalar = 0.5,
+    beta: Scalar = 0.5,
+    *,
+    intersection: Intersection = "product",
+    difference: Difference = "ignorematch",
+    model: Model = "contrast",
+    normalize: bool = False,
+    smoothing: float = 0.0,
+    straight_through: bool = False,
+    scale: float = 1.0,
+) -> Tensor:
+    """scale·score of each row of a [..., d] with the same row of b [..., d]. Leading axes broadcast."""
+    objects, normalize = _objects(a, b, features, normalize)
+    return _call(
+        public.paired_similarity,
+        *objects,
+        *as_scalars(a, theta, alpha, beta),
+        intersection=intersection,
+        difference=difference,
+        model=model,
+        normalize=normalize,
+        smoothing=smoothing,
+        scale=scale,
+        straight_through=straight_through,
+    )
+
+
+def measures(
+    a: Tensor,
+    b: Tensor | Prepared,
+    features: Tensor | None,
+    *,
+    intersection: Intersection = "product",
+    difference: Difference = "ignorematch",
+    normalize: bool = False,
+    straight_through: bool = False,
+) -> Measures:
+    """f(A∩B), f(A−B) and f(B−A) for every pair, each shaped as `similarity` is."""
+    objects, normalize = _objects(a, b, features, normalize)
+    stacked = _call(
+        public.measures,
+        *objects,
+        intersection=intersection,
+        difference=difference,
+        normalize=normalize,
+        straight_through=straight_through,
+    )
+    return Measures(*stacked.unbind())
+
+
+def salience(x: Tensor, features: Tensor | None) -> Tensor:
+    """The total strength of each object's features: [..., d] gives [...]."""
+    _check_tensors(features, x=x)
+    return _call(public.salience, x, features)
+
+
+def topk(
+    a: Tensor,
+    b: Tensor | Prepared,
+    features: Tensor | None,
+    k: int,
+    theta: Scalar = 1.0,
+    alpha: Scalar = 0.5,
+    beta: Scalar = 0.5,
+    *,
+    intersection: Intersection = "product",
+    difference: Difference = "ignorematch",
+    model: Model = "contrast",
+    normalize: bool = False,
+    smoothing: float = 0.0,
+    scale: float = 1.0,
+) -> TopK:
+    """The k best rows of b for each row of a, best first and ties to the lower index. The values get no gradient."""
+    objects, normalize = _objects(a, b, features, normalize)
+    values, indices = _call(
+        public.topk,
+        *objects,
+        k,
+        *as_scalars(a, theta, alpha, beta),
+        intersection=intersection,
+        difference=difference,
+        model=model,
+        normalize=normalize,
+        smoothing=smoothing,
+        scale=scale,
+    )
+    return TopK(values, indices)
+
+
+def cross_entropy(
+    a: Tensor,
+    b: Tensor | Prepared,
+    features: Tensor | None,
+    target: Tensor,
+    theta: Scalar = 1.0,
+    alpha: Scalar = 0.5,
+    beta: Scalar = 0.5,
+    *,
+    intersection: Intersection = "product",
+    difference: Difference = "ignorematch",
+    model: Model = "contrast",
+    normalize: bool = False,
+    smoothing: float = 0.0,
+    straight_through: bool = False,
+    scale: float = 1.0,
+    bias: Tensor | None = None,
+    class_weight: Tensor | None = None,
+    ignore_index: int = -100,
+    label_smoothing: float = 0.0,
+    z_loss: float = 0.0,
+    reduction: Literal["mean", "sum", "none"] = "mean",
+) -> Tensor:
+    """`F.cross_entropy` on the logits scale·score + bias, without holding them. a is [..., d] and target [...].
+
+    `z_loss` adds that multiple of each counted row's squared log-sum-exp, with no class weight.
+    """
+    objects, normalize = _objects(a, b, features, normalize)
+    check_tensor("target", target)
+    return _call(
+        loss.cross_entropy,
+        *objects,
+        target,
+        *as_scalars(a, theta, alpha, beta),
+        bias,
+        class_weight,
+        intersection=intersection,
+        difference=difference,
+        model=model,
+        normalize=normalize,
+        smoothing=smoothing,
+        scale=scale,
+        straight_through=straight_through,
+        ignore_index=ignore_index,
+        label_smoothing=label_smoothing,
+        z_loss=z_loss,
+        reduction=reduction,
+    )

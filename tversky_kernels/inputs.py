@@ -1,0 +1,104 @@
+"""Checking what users pass, and bringing it to the form that the ops take."""
+
+from numbers import Real
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from tversky_kernels.backends.base import Scalars, accumulator
+
+Scalar = float | Tensor
+DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
+
+
+def check_tensor(name: str, value: object) -> None:
+    if not isinstance(value, Tensor):
+        raise TypeError(f"{name} must be a tensor; got {type(value).__name__}")
+
+
+def check_floating(name: str, tensor: Tensor, device: torch.device) -> None:
+    if tensor.dtype not in DTYPES:
+        hint = "" if tensor.is_floating_point() else ". For 0/1 vectors, see tversky_kernels.binary"
+        raise TypeError(f"{name} must be float64, float32, bfloat16 or float16; got {tensor.dtype}{hint}")
+    if tensor.device != device:
+        raise ValueError(f"{name} is on {tensor.device}, but the input is on {device}")
+
+
+def is_autocast(device: torch.device) -> bool:
+    return (
+        torch._C._is_any_autocast_enabled() or device.type == "mps"
+    ) and torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type)
+
+
+def as_objects(features: Tensor | None, normalize: bool, **objects: Tensor) -> list[Any]:
+    """The named objects and then the bank: checked, normalised, and in autocast's dtype if it is on."""
+    first_name, first = next(iter(objects.items()))
+    device, tensors = first.device, []
+    autocast = torch.get_autocast_dtype(device.type) if is_autocast(device) else None
+    if features is not None:
+        if features.dim() != 2 or features.shape[0] == 0:
+            raise ValueError(f"features must be [K, d] with K ≥ 1; got {list(features.shape)}")
+        objects["features"] = features
+    for name, tensor in objects.items():
+        check_floating(name, tensor, device)
+        if tensor.dim() == 0 or tensor.shape[-1] == 0:
+            raise ValueError(f"{name} must be [..., d] with d ≥ 1; got {list(tensor.shape)}")
+        if tensor.shape[-1] != first.shape[-1]:
+            raise ValueError(f"{name} has width {tensor.shape[-1]}, but {first_name} has width {first.shape[-1]}")
+        if normalize and name != "features":
+            tensor = _unit(tensor)
+        if autocast is not None and tensor.dtype != torch.float64:
+            tensor = tensor.to(autocast)
+        if tensors and tensor.dtype != tensors[0].dtype:
+            raise TypeError(f"{name} is {tensor.dtype}, but {first_name} is {tensors[0].dtype}: cast one, or use autocast")
+        tensors.append(tensor)
+    return tensors if features is not None else [*tensors, None]
+
+
+def _unit(x: Tensor) -> Tensor:
+    # float16 cannot hold the floor under the norm, so a zero row would turn to NaN.
+    return F.normalize(x.float(), dim=-1).half() if x.dtype == torch.float16 else F.normalize(x, dim=-1)
+
+
+def as_scalars(like: Tensor, theta: Scalar, alpha: Scalar, beta: Scalar) -> Scalars:
+    return _as_scalar("theta", theta, like), _as_scalar("alpha", alpha, like), _as_scalar("beta", beta, like)
+
+
+def _as_scalar(name: str, value: Scalar, like: Tensor) -> Tensor:
+    if isinstance(value, Tensor):
+        return value
+    if not isinstance(value, (float, Real)):
+        raise TypeError(f"{name} must be a number or a one-element tensor; got {type(value).__name__}")
+    return torch.scalar_tensor(value, dtype=accumulator(like.dtype), device=like.device)
+
+
+def check_scalars(scalars: Scalars, device: torch.device) -> None:
+    for name, scalar in zip(("theta", "alpha", "beta"), scalars, strict=True):
+        check_floating(name, scalar, device)
+        if scalar.numel() != 1:
+            raise ValueError(f"{name} must have one element; got shape {list(scalar.shape)}")
+
+
+def check_per_class(name: str, vector: Tensor | None, classes: int, device: torch.device) -> None:
+    if vector is not None:
+        check_floating(name, vector, device)
+        if vector.shape != (classes,):
+            raise ValueError(f"{name} must be [{classes}], one value for each row of b; got {list(vector.shape)}")
+
+
+def as_matrices(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor, tuple[int, ...]]:
+    """a [N, d] and b [M, d], or both with one batch axis; and the shape of their scores."""
+    if b.dim() == 2:
+        return a if a.dim() == 2 else a.reshape(-1, a.shape[-1]), b, (*a.shape[:-1], b.shape[0])
+    if b.dim() < 2 or a.shape[:-2] != b.shape[:-2]:
+        raise ValueError(
+            f"b must be [M, d], or [*B, M, d] for an a of [*B, N, d]; got a {list(a.shape)} and b {list(b.shape)}"
+        )
+    return a.flatten(0, -3), b.flatten(0, -3), (*a.shape[:-1], b.shape[-2])
+
+
+def check_k(k: int, targets: int) -> None:
+    if not 0 <= k <= targets:
+        raise ValueError(f"k must be from 0 to the number of targets, {targets}; got {k}")

@@ -1,0 +1,175 @@
+"""The learned layers: `TverskyProjection` in place of `nn.Linear`, and `TverskySimilarity` in place of cosine."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, Literal, Self
+
+import torch
+from torch import Tensor, nn
+
+from tversky_kernels import functional
+from tversky_kernels.functional import Prepared, TopK
+from tversky_kernels.plan import Difference, Intersection, Model, check_choice, check_options
+
+Init = Literal["scaled", "uniform"]
+
+# A ratio lies in [0, 1], which is too narrow a range for logits.
+RATIO_LOGIT_SCALE = 16.0
+
+
+def _check_sizes(**sizes: int) -> None:
+    for name, size in sizes.items():
+        if size < 1:
+            raise ValueError(f"{name} must be at least 1; got {size}")
+
+
+class TverskyLayer(nn.Module):
+    """What both layers have: a feature bank, the three scalars, and the options of `similarity`."""
+
+    def __init__(
+        self,
+        in_features: int,
+        num_features: int,
+        *,
+        init: Init = "scaled",
+        scale: float | None = None,
+        theta: float = 1.0,
+        alpha: float = 0.5,
+        beta: float = 0.5,
+        intersection: Intersection = "product",
+        difference: Difference = "ignorematch",
+        model: Model = "contrast",
+        normalize: bool = False,
+        smoothing: float = 0.0,
+        straight_through: bool = False,
+        signed: bool = False,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__()
+        _check_sizes(in_features=in_features, num_features=num_features)
+        check_options(intersection, difference, model)
+        check_choice("init", init, ("scaled", "uniform"))
+        self.in_features, self.num_features, self.init = in_features, num_features, init
+        self.intersection, self.difference, self.model = intersection, difference, model
+        self.normalize, self.smoothing, self.straight_through, self.signed = normalize, smoothing, straight_through, signed
+        self.scale = scale if scale is not None else num_features**-0.5 if model == "contrast" else self.ratio_scale
+        self.starting_scalars = theta, alpha, beta
+        self.features = nn.Parameter(torch.empty(num_features, in_features, device=device, dtype=dtype))
+        self.theta, self.alpha, self.beta = (nn.Parameter(self.features.new_empty(1)) for _ in range(3))
+
+    ratio_scale = 1.0
+
+    def reset_parameters(self) -> None:
+        self._draw(self.features, self.in_features**-0.5)
+        for scalar, start in zip((self.theta, self.alpha, self.beta), self.starting_scalars, strict=True):
+            nn.init.constant_(scalar, start)
+
+    def _draw(self, parameter: Tensor, std: float) -> None:
+        if self.init == "uniform":
+            nn.init.uniform_(parameter)
+        else:
+            nn.init.normal_(parameter, std=std)
+
+    def scalars(self) -> tuple[Tensor, Tensor, Tensor]:
+        """θ, α and β as the score uses them. A negative one would put a pole in a ratio."""
+        if self.model == "ratio" and not self.signed:
+            return self.theta.abs(), self.alpha.abs(), self.beta.abs()
+        return self.theta, self.alpha, self.beta
+
+    def options(self) -> dict[str, Any]:
+        """The keywords that give this layer's forward values in the functions."""
+        return {
+            "intersection": self.intersection,
+            "difference": self.difference,
+            "model": self.model,
+            "normalize": self.normalize,
+            "smoothing": self.smoothing,
+            "scale": self.scale,
+        }
+
+    def _score(self, function: Any, a: Tensor, b: Tensor | Prepared, *args: Any, **extra: Any) -> Tensor:
+        scalars, options = self.scalars(), self.options()
+        return function(a, b, self.features, *args, *scalars, straight_through=self.straight_through, **options, **extra)
+
+    def extra_repr(self) -> str:
+        options = self.options() | {"straight_through": self.straight_through}
+        return ", ".join([f"num_features={self.num_features}", *(f"{name}={value!r}" for name, value in options.items())])
+
+
+class TverskyProjection(TverskyLayer):
+    """Scores each input against `out_features` learned prototypes: scale·similarity(x, weight) + bias.
+
+    It takes the keywords of `TverskyLayer`. Share `features`, or tie `weight` to an embedding, by assignment.
+    """
+
+    ratio_scale = RATIO_LOGIT_SCALE
+
+    def __init__(
+        self, in_features: int, out_features: int, num_features: int, *, bias: bool = False, **options: Any
+    ) -> None:
+        super().__init__(in_features, num_features, **options)
+        _check_sizes(out_features=out_features)
+        self.out_features = out_features
+        self.weight = nn.Parameter(self.features.new_empty(out_features, in_features))
+        self.register_parameter("bias", nn.Parameter(self.features.new_empty(out_features)) if bias else None)
+        self._snapshot: Prepared | None = None
+        self.reset_parameters()
+
+    bias: Tensor | None
+
+    def reset_parameters(self) -> None:
+        super().reset_parameters()
+        self._draw(self.weight, self.in_features**-0.25)
+        if self.bias is not None:
+            nn.init.zeros_(self.bias)
+
+    def forward(self, x: Tensor, target: Tensor | None = None, **loss_options: Any) -> Tensor:
+        """Scores [..., out_features], or with `target` the fused loss, which takes `cross_entropy`'s keywords."""
+        prototypes = self.weight if self._snapshot is None else self._snapshot
+        if target is not None:
+            return self._score(functional.cross_entropy, x, prototypes, target, bias=self.bias, **loss_options)
+        if loss_options:
+            raise TypeError(f"{', '.join(loss_options)} only apply to the loss, which needs a target")
+        return self._score(functional.similarity, x, prototypes, bias=self.bias)
+
+    @contextmanager
+    def prepared(self) -> Iterator[Self]:
+        """Project the prototypes once for this block. It is for inference: they and the bank get no gradient."""
+        previous, self._snapshot = self._snapshot, functional.prepare(self.weight, self.features, normalize=self.normalize)
+        try:
+            yield self
+        finally:
+            self._snapshot = previous
+
+    def __getstate__(self) -> dict[str, Any]:
+        # A copy made inside `prepared` would never leave the block.
+        return super().__getstate__() | {"_snapshot": None}
+
+    def extra_repr(self) -> str:
+        return f"{self.in_features}, {self.out_features}, {super().extra_repr()}, bias={self.bias is not None}"
+
+
+class TverskySimilarity(TverskyLayer):
+    """A learned, asymmetric similarity: scale·similarity(a, b). It takes the keywords of `TverskyLayer`."""
+
+    def __init__(self, in_features: int, num_features: int, **options: Any) -> None:
+        super().__init__(in_features, num_features, **options)
+        self.reset_parameters()
+
+    def forward(self, a: Tensor, b: Tensor | Prepared, *, paired: bool = False) -> Tensor:
+        """Every row of a against every row of b."""
+        return self._score(functional.paired_similarity if paired else functional.similarity, a, b)
+
+    def paired(self, a: Tensor, b: Tensor | Prepared) -> Tensor:
+        """Row i of a against row i of b. It goes through `forward`, so that hooks run."""
+        return self(a, b, paired=True)
+
+    def prepare(self, b: Tensor) -> Prepared:
+        return functional.prepare(b, self.features, normalize=self.normalize)
+
+    def topk(self, a: Tensor, b: Tensor | Prepared, k: int) -> TopK:
+        return functional.topk(a, b, self.features, k, *self.scalars(), **self.options())
+
+    def extra_repr(self) -> str:
+        return f"{self.in_features}, {super().extra_repr()}"

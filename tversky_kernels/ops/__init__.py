@@ -1,0 +1,1 @@
+"""The operators under the public functions: their autograd formulas, fake kernels and vmap rules."""

@@ -1,0 +1,15 @@
+"""Cutting the pairs into blocks, for the ops that never hold every score."""
+
+from itertools import pairwise
+
+
+def slices(count: int, most: int) -> list[slice]:
+    """Slices of nearly equal length, so that every block takes the same kernels and equal rows score equally."""
+    pieces = max(1, -(-count // max(1, most)))
+    return [slice(*ends) for ends in pairwise(count * piece // pieces for piece in range(pieces + 1))]
+
+
+def blocks(n: int, m: int, k: int, scores: int) -> tuple[list[slice], list[slice]]:
+    """Row and column slices whose blocks hold at most `scores` scores, and about as many projections."""
+    rows = slices(n, max(int(scores**0.5), scores // max(m, k)))
+    return rows, slices(m, max(256, scores // max(-(-n // len(rows)), k)))

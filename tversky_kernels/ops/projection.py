@@ -1,0 +1,46 @@
+"""x·featuresᵀ on a backend's own matrix product, for callers that keep or inspect projections."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from tversky_kernels import backends
+from tversky_kernels.ops.library import is_ordinary, kernel_op, pin_backend, under_transform
+
+# Below this many multiply-adds, the op would cost more than any backend could save.
+SMALL = 1 << 22
+
+
+@kernel_op(
+    "_product(Tensor x, Tensor y, str backend) -> Tensor", lambda x, y, backend: x.new_empty((x.shape[0], y.shape[0]))
+)
+def product_op(x: Tensor, y: Tensor, backend: str) -> Tensor:
+    if x.numel() == 0 or y.numel() == 0:
+        return x.new_zeros((len(x), len(y)))
+    return backends.get(backend, x.device).matmul(x, y, x.dtype)
+
+
+class _Product(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, y: Tensor, backend: str) -> Tensor:
+        ctx.save_for_backward(x, y)
+        ctx.backend = backend
+        return product_op(x, y, backend)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        x, y = ctx.saved_tensors
+        dx = _Product.apply(grad, y.T, ctx.backend) if ctx.needs_input_grad[0] else None
+        return dx, _Product.apply(grad.T, x.T, ctx.backend) if ctx.needs_input_grad[1] else None, None
+
+
+def project(x: Tensor, features: Tensor | None, backend: str) -> Tensor:
+    if features is None:
+        return x
+    chosen = backend != backends.AUTO
+    if under_transform() or (not chosen and is_ordinary(x, features) and x.numel() * len(features) < SMALL):
+        return F.linear(x, features)
+    flat = _Product.apply(x.reshape(-1, x.shape[-1]), features, pin_backend(backend, x.device))
+    return flat.view(*x.shape[:-1], features.shape[0])
