@@ -118,4 +118,6 @@ def chunked_topk(score_chunk: Callable[[slice], Tensor], targets: int, k: int, c
     starts = range(0, targets, chunk)
     found = [score_chunk(slice(start, start + chunk)).topk(min(k, targets - start)) for start in starts]
     values, order = torch.cat([part.values for part in found], 1).topk(k)
-    return values, torch.cat([part.indices + start for part, start in zip(found, starts, strict=True)], 1).gather(1, order)
+    return values, torch.cat([part.indices + start for part, start in zip(found, starts, strict=True)], 1).gather(
+        1, order
+    )

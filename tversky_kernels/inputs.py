@@ -28,8 +28,10 @@ def check_floating(name: str, tensor: Tensor, device: torch.device) -> None:
 
 def is_autocast(device: torch.device) -> bool:
     return (
-        torch._C._is_any_autocast_enabled() or device.type == "mps"
-    ) and torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type)
+        (torch._C._is_any_autocast_enabled() or device.type == "mps")
+        and torch.amp.is_autocast_available(device.type)
+        and torch.is_autocast_enabled(device.type)
+    )
 
 
 def as_objects(features: Tensor | None, normalize: bool, **objects: Tensor) -> list[Any]:
@@ -52,7 +54,9 @@ def as_objects(features: Tensor | None, normalize: bool, **objects: Tensor) -> l
         if autocast is not None and tensor.dtype != torch.float64:
             tensor = tensor.to(autocast)
         if tensors and tensor.dtype != tensors[0].dtype:
-            raise TypeError(f"{name} is {tensor.dtype}, but {first_name} is {tensors[0].dtype}: cast one, or use autocast")
+            raise TypeError(
+                f"{name} is {tensor.dtype}, but {first_name} is {tensors[0].dtype}: cast one, or use autocast"
+            )
         tensors.append(tensor)
     return tensors if features is not None else [*tensors, None]
 

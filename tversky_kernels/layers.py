@@ -52,7 +52,12 @@ class TverskyLayer(nn.Module):
         check_choice("init", init, ("scaled", "uniform"))
         self.in_features, self.num_features, self.init = in_features, num_features, init
         self.intersection, self.difference, self.model = intersection, difference, model
-        self.normalize, self.smoothing, self.straight_through, self.signed = normalize, smoothing, straight_through, signed
+        self.normalize, self.smoothing, self.straight_through, self.signed = (
+            normalize,
+            smoothing,
+            straight_through,
+            signed,
+        )
         self.scale = scale if scale is not None else num_features**-0.5 if model == "contrast" else self.ratio_scale
         self.starting_scalars = theta, alpha, beta
         self.features = nn.Parameter(torch.empty(num_features, in_features, device=device, dtype=dtype))
@@ -90,11 +95,15 @@ class TverskyLayer(nn.Module):
 
     def _score(self, function: Any, a: Tensor, b: Tensor | Prepared, *args: Any, **extra: Any) -> Tensor:
         scalars, options = self.scalars(), self.options()
-        return function(a, b, self.features, *args, *scalars, straight_through=self.straight_through, **options, **extra)
+        return function(
+            a, b, self.features, *args, *scalars, straight_through=self.straight_through, **options, **extra
+        )
 
     def extra_repr(self) -> str:
         options = self.options() | {"straight_through": self.straight_through}
-        return ", ".join([f"num_features={self.num_features}", *(f"{name}={value!r}" for name, value in options.items())])
+        return ", ".join(
+            [f"num_features={self.num_features}", *(f"{name}={value!r}" for name, value in options.items())]
+        )
 
 
 class TverskyProjection(TverskyLayer):
@@ -136,7 +145,10 @@ class TverskyProjection(TverskyLayer):
     @contextmanager
     def prepared(self) -> Iterator[Self]:
         """Project the prototypes once for this block. It is for inference: they and the bank get no gradient."""
-        previous, self._snapshot = self._snapshot, functional.prepare(self.weight, self.features, normalize=self.normalize)
+        previous, self._snapshot = (
+            self._snapshot,
+            functional.prepare(self.weight, self.features, normalize=self.normalize),
+        )
         try:
             yield self
         finally:

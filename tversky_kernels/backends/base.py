@@ -65,7 +65,14 @@ class Backend(ABC):
     block_scores = 1 << 22
 
     def forward(
-        self, a: Tensor, b: Tensor, features: Tensor | None, scalars: Scalars, bias: Tensor | None, plan: Plan, keep: bool
+        self,
+        a: Tensor,
+        b: Tensor,
+        features: Tensor | None,
+        scalars: Scalars,
+        bias: Tensor | None,
+        plan: Plan,
+        keep: bool,
     ) -> Forward:
         """Score a against b. Without `keep`, only `out` is sure to be filled."""
         pa, pb = self.project(a, features), self.project(b, features)
@@ -110,7 +117,9 @@ class Backend(ABC):
                 self.matmul_into(sums[slot], *self._factors(pa, pb, slot, scalars, plan))
         return self.finish(sums, scalars, bias, plan, dtype), sums
 
-    def compare_backward(self, grad: Forward, scalars: Scalars, plan: Plan, needs: Needs, dtype: torch.dtype) -> Gradients:
+    def compare_backward(
+        self, grad: Forward, scalars: Scalars, plan: Plan, needs: Needs, dtype: torch.dtype
+    ) -> Gradients:
         """The gradients of the projections, in `dtype` or wider, and of the scalars."""
         narrow = self.operand_dtype(grad.pa.dtype, plan)
         if grad.sums is None:

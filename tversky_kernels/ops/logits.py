@@ -53,7 +53,9 @@ def forward_op(a: Tensor, b: Tensor, features: Tensor | None, *rest: Any) -> tup
     rows, columns = blocks(len(a), *pb.shape, backend.block_scores)
     for j in columns:
         column, inside = _in_block(target, j)
-        for i, block in _column(backend, pa, pb[j], rows, (theta, alpha, beta), bias if bias is None else bias[j], plan):
+        for i, block in _column(
+            backend, pa, pb[j], rows, (theta, alpha, beta), bias if bias is None else bias[j], plan
+        ):
             picked[i] += torch.where(inside[i], block.out.gather(1, column[i]).squeeze(1), 0)
             if spread is not None:
                 weighted[i] += block.out @ spread[j]
@@ -81,7 +83,12 @@ def backward_op(grad: Tensor, a: Tensor, b: Tensor, features: Tensor | None, *re
     if len(a) == 0 or len(b) == 0:
         return _fake_backward(grad, a, b, features, *rest)
     theta, alpha, beta, bias, target, spread, out, pa, pb, (*wanted, needs_bias), *options, name = rest
-    backend, plan, scalars, needs = backends.get(name, a.device), make_plan(*options), (theta, alpha, beta), Needs(*wanted)
+    backend, plan, scalars, needs = (
+        backends.get(name, a.device),
+        make_plan(*options),
+        (theta, alpha, beta),
+        Needs(*wanted),
+    )
     a, b, features, bias, pa, pb = dense(a, b, features, bias, pa, pb)
     pa, pb = (a, b) if features is None else (pa, pb)
     inner = needs.of_projections

@@ -65,7 +65,9 @@ def paired_similarity(
         try:
             a, b = torch.broadcast_tensors(a, b)
         except RuntimeError:
-            raise ValueError(f"the rows of a, {list(a.shape[:-1])}, and b, {list(b.shape[:-1])}, must broadcast") from None
+            raise ValueError(
+                f"the rows of a, {list(a.shape[:-1])}, and b, {list(b.shape[:-1])}, must broadcast"
+            ) from None
     rows = -1, 1, a.shape[-1]
     return similarity(a.reshape(rows), b.reshape(rows), features, *scalars, **options).view(a.shape[:-1])
 

@@ -150,7 +150,14 @@ class _DirectScores(torch.autograd.Function):
 
 
 def _run(
-    a: Tensor, b: Tensor, features: Tensor | None, scalars: Scalars, bias: Tensor | None, plan: Plan, name: str, keep: bool
+    a: Tensor,
+    b: Tensor,
+    features: Tensor | None,
+    scalars: Scalars,
+    bias: Tensor | None,
+    plan: Plan,
+    name: str,
+    keep: bool,
 ) -> Forward:
     with torch._C._DisableAutocast():
         return backends.get(name, a.device).forward(a, b, features, scalars, bias, plan, keep)

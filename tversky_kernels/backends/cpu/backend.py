@@ -57,7 +57,14 @@ def _total(rows: Tensor | None) -> Tensor | None:
 
 class CpuBackend(Backend):
     def forward(
-        self, a: Tensor, b: Tensor, features: Tensor | None, scalars: Scalars, bias: Tensor | None, plan: Plan, keep: bool
+        self,
+        a: Tensor,
+        b: Tensor,
+        features: Tensor | None,
+        scalars: Scalars,
+        bias: Tensor | None,
+        plan: Plan,
+        keep: bool,
     ) -> Forward:
         if features is not None and _is_small(a, b, features):
             return self._single_pass(a, b, features, scalars, bias, plan, a.dtype)
@@ -78,7 +85,9 @@ class CpuBackend(Backend):
             return result.out, result.sums
         return super().compare(pa, pb, scalars, bias, plan, dtype)
 
-    def compare_backward(self, grad: Forward, scalars: Scalars, plan: Plan, needs: Needs, dtype: torch.dtype) -> Gradients:
+    def compare_backward(
+        self, grad: Forward, scalars: Scalars, plan: Plan, needs: Needs, dtype: torch.dtype
+    ) -> Gradients:
         if _compares_directly(grad.pa.shape[-2], *grad.pb.shape[-2:]):
             return self._single_pass_backward(grad, grad.pa, grad.pb, None, scalars, plan, needs)
         return super().compare_backward(grad, scalars, plan, needs, dtype)

@@ -98,7 +98,9 @@ class _Access:
 
     def pointers(self, row: int) -> list[Any]:
         b = self.builder
-        index = b.select(self.has_row(row), b.add(self.row, INT64(row)), b.sub(self.rows, INT64(1))) if row else self.row
+        index = (
+            b.select(self.has_row(row), b.add(self.row, INT64(row)), b.sub(self.rows, INT64(1))) if row else self.row
+        )
         start = b.gep(b.gep(self.base, [b.mul(index, self.columns)]), [self.column])
         offsets = range(0, self.tile.columns * self.tile.lanes, self.tile.lanes)
         return [b.bitcast(b.gep(start, [INT64(offset)]), self.vector.as_pointer()) for offset in offsets]
@@ -121,7 +123,9 @@ def _load(matrix: Matrix, tile: Tile) -> Any:
                     builder.store(builder.load(pointer, align=1), slot)
             with edge:
                 for pointer, slot, mask in zip(pointers, slots, access.masks() * tile.rows, strict=True):
-                    builder.store(call_llvm(builder, "masked.load", vector, vector, pointer, INT32(1), mask, vector(None)), slot)
+                    builder.store(
+                        call_llvm(builder, "masked.load", vector, vector, pointer, INT32(1), mask, vector(None)), slot
+                    )
         return cgutils.pack_array(builder, [_to_registers(builder, matrix, builder.load(slot)) for slot in slots])
 
     return emit
@@ -172,7 +176,16 @@ def store(typing: Any, matrix: Any, row: Any, column: Any, tile: Any) -> Any:
                                 if whole:
                                     builder.store(vector, pointer, align=1)
                                 else:
-                                    call_llvm(builder, "masked.store", vector.type, ir.VoidType(), vector, pointer, INT32(1), mask)
+                                    call_llvm(
+                                        builder,
+                                        "masked.store",
+                                        vector.type,
+                                        ir.VoidType(),
+                                        vector,
+                                        pointer,
+                                        INT32(1),
+                                        mask,
+                                    )
 
     return types.none(matrix, types.int64, types.int64, tile), emit
 

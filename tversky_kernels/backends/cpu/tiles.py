@@ -114,6 +114,10 @@ def _primitive(arity: int, emit: Callable[..., Any]) -> Any:
     return only_in_kernels
 
 
+def _bits(x: Any) -> Any:
+    return ir.VectorType(INT32 if x.type.element == ELEMENTS["f32"] else INT64, x.type.count)
+
+
 def _polynomial(builder: Any, x: Any, coefficients: list[float]) -> Any:
     total = constant(x.type, coefficients[-1])
     for coefficient in reversed(coefficients[:-1]):
@@ -137,7 +141,7 @@ def _exp(builder: Any, x: Any) -> Any:
     n = builder.fsub(shifted, shifter)
     for part_of_log_2 in 355 / 512, -2.1219444005469058e-4:
         x = builder.fsub(x, builder.fmul(n, number(part_of_log_2), flags=_FUSE), flags=_FUSE)
-    bits = ir.VectorType(INT32 if single else INT64, x.type.count)
+    bits = _bits(x)
     power = builder.bitcast(builder.shl(builder.bitcast(shifted, bits), constant(bits, fraction)), x.type)
     return builder.fmul(_polynomial(builder, x, [1 / math.factorial(i) for i in range(terms)]), power, flags=_FUSE)
 
@@ -156,6 +160,12 @@ def _add(builder: Any, x: Any, y: Any) -> Any:
 def _relu(builder: Any, x: Any) -> Any:
     zero = constant(x.type, 0.0)
     return builder.select(builder.fcmp_ordered("<", x, zero), zero, x)  # this way round, a NaN stays
+
+
+def _least_strength(builder: Any, x: Any, y: Any) -> Any:
+    """Floats that are not negative order as their bits do, and an integer minimum leaves the adders free."""
+    bits = _bits(x)
+    return builder.bitcast(call_llvm(builder, "smin", bits, bits, *(builder.bitcast(v, bits) for v in (x, y))), x.type)
 
 
 def _unary(name: str) -> Callable[..., Any]:
@@ -179,7 +189,7 @@ for _function, _sign in (operator.lt, "<"), (operator.le, "<="), (operator.gt, "
     _elementwise(_function, 2, _comparison(_sign), mask=True)
 
 where = _primitive(3, lambda builder, mask, x, y: builder.select(mask, x, y))
-minimum = _primitive(2, lambda builder, x, y: builder.select(builder.fcmp_ordered("<", x, y), x, y))
+minimum = _primitive(2, _least_strength)
 relu = _primitive(1, _relu)
 sqrt = _primitive(1, _unary("sqrt"))
 exp = _primitive(1, _exp)
