@@ -1,5 +1,9 @@
 """Tversky similarity for PyTorch: what two objects share, weighed against what each has alone."""
 
+from importlib import import_module
+from types import ModuleType
+from typing import TYPE_CHECKING
+
 from tversky_kernels.backends import backend_for, use_backend
 from tversky_kernels.functional import (
     Measures,
@@ -14,6 +18,11 @@ from tversky_kernels.functional import (
     topk,
 )
 from tversky_kernels.layers import TverskyProjection, TverskySimilarity
+
+if TYPE_CHECKING:
+    from tversky_kernels import binary as binary
+    from tversky_kernels import explain as explain
+    from tversky_kernels import hf as hf
 
 __version__ = "0.1.0"
 __all__ = [
@@ -32,3 +41,12 @@ __all__ = [
     "topk",
     "use_backend",
 ]
+
+# Imported on first use, and left out of `__all__`, so that nothing needs an extra before it is asked for.
+_SUBPACKAGES = ("binary", "explain", "hf")
+
+
+def __getattr__(name: str) -> ModuleType:
+    if name not in _SUBPACKAGES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return import_module(f"{__name__}.{name}")
