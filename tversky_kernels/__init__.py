@@ -18,6 +18,7 @@ from tversky_kernels.functional import (
     topk,
 )
 from tversky_kernels.layers import TverskyProjection, TverskySimilarity
+from tversky_kernels.official import load_official
 
 if TYPE_CHECKING:
     from tversky_kernels import binary as binary
@@ -33,6 +34,7 @@ __all__ = [
     "TverskySimilarity",
     "backend_for",
     "cross_entropy",
+    "load_official",
     "measures",
     "paired_similarity",
     "prepare",
