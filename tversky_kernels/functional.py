@@ -2,6 +2,7 @@
 
 In all of them, `features` is the bank [K, d], or None if the objects already hold their projections.
 `alpha` weighs what only the first object has, and `beta` what only the second has.
+`similarity` and `cross_entropy` also take a `b` that is a DTensor sharded by row: see docs/many-devices.md.
 """
 
 from collections.abc import Callable
@@ -15,6 +16,8 @@ from tversky_kernels import backends
 from tversky_kernels.inputs import Scalar, as_scalars, check_tensor
 from tversky_kernels.ops import loss, public
 from tversky_kernels.plan import Difference, Intersection, Model
+
+_ORDINARY = (Tensor, torch.nn.Parameter)
 
 
 class Measures(NamedTuple):
@@ -51,19 +54,36 @@ def _call(op: Callable[..., Any], *args: Any, **options: Any) -> Any:
     return op(*args, **options, backend=backends.choice.name)
 
 
-def _check_tensors(features: Tensor | None, **tensors: Tensor) -> None:
-    for name, tensor in tensors.items():
-        check_tensor(name, tensor)
+def _call_sharded(op: Callable[..., Any], *args: Any, **options: Any) -> Any:
+    from tversky_kernels import sharded
+
+    return getattr(sharded, op.__name__)(*args, **options, backend=backends.choice.name)
+
+
+def _is_dtensor(value: object) -> bool:
+    # By name, because importing the class takes longer than importing this library.
+    return type(value).__name__ == "DTensor"
+
+
+def _check_tensors(features: Tensor | None, *, sharded: bool = False, **tensors: Tensor) -> None:
     if features is not None:
-        check_tensor("features", features)
+        tensors["features"] = features
+    for name, tensor in tensors.items():
+        if type(tensor) not in _ORDINARY:
+            check_tensor(name, tensor)
+            if _is_dtensor(tensor) and not sharded:
+                raise TypeError(
+                    f"{name} is a DTensor. Only similarity and cross_entropy take those, and only with b sharded by "
+                    "class: pass its full_tensor() or to_local(), or under FSDP call the layer itself"
+                )
 
 
 def _objects(
-    a: Tensor, b: Tensor | Prepared, features: Tensor | None, normalize: bool
+    a: Tensor, b: Tensor | Prepared, features: Tensor | None, normalize: bool, sharded: bool = False
 ) -> tuple[tuple[Tensor, Tensor, Tensor | None], bool]:
     """(a, b, features), and whether they are still to be normalised."""
     if not isinstance(b, Prepared):
-        _check_tensors(features, a=a, b=b)
+        _check_tensors(features, a=a, b=b, sharded=sharded)
         return (a, b, features), normalize
     _check_tensors(features, a=a)
     if normalize != b.normalize:
@@ -98,9 +118,13 @@ def similarity(
     scale: float = 1.0,
     bias: Tensor | None = None,
 ) -> Tensor:
-    """scale·score + bias for every pair: a [..., d] and b [M, d] give [..., M]; [*B, N, d] and [*B, M, d], [*B, N, M]."""
-    objects, normalize = _objects(a, b, features, normalize)
-    return _call(
+    """scale·score + bias for every pair.
+
+    a [..., d] and b [M, d] give [..., M]; a [*B, N, d] and b [*B, M, d] give [*B, N, M].
+    """
+    sharded = _is_dtensor(b)
+    objects, normalize = _objects(a, b, features, normalize, sharded)
+    return (_call_sharded if sharded else _call)(
         public.similarity,
         *objects,
         *as_scalars(a, theta, alpha, beta),
@@ -236,9 +260,10 @@ def cross_entropy(
 
     `z_loss` adds that multiple of each counted row's squared log-sum-exp, with no class weight.
     """
-    objects, normalize = _objects(a, b, features, normalize)
-    check_tensor("target", target)
-    return _call(
+    sharded = _is_dtensor(b)
+    objects, normalize = _objects(a, b, features, normalize, sharded)
+    _check_tensors(None, target=target, sharded=sharded)
+    return (_call_sharded if sharded else _call)(
         loss.cross_entropy,
         *objects,
         target,
