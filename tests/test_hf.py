@@ -1,0 +1,324 @@
+"""`tk.hf` on tiny random models, against transformers' own forward and loss on the same weights."""
+
+import copy
+import json
+import pickle
+import subprocess
+import sys
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import reference
+import tversky_kernels as tk
+
+transformers = pytest.importorskip("transformers")
+
+from safetensors.torch import load_file, save_file  # noqa: E402
+
+from tversky_kernels.hf.layouts import LAYOUTS  # noqa: E402
+
+VOCABULARY, FEATURES = 37, 12
+GPT2, LLAMA = "GPT2LMHeadModel", "LlamaForCausalLM"
+CAUSAL = [name for name, layout in LAYOUTS.items() if layout.embedding]
+EVERYTHING = {"feed_forward": True, "share_features": True, "tie_prototypes": True}
+
+
+def tiny(name):
+    model_class = getattr(transformers, name)
+    config = model_class.config_class()
+    sizes = {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2, "num_key_value_heads": 2}
+    sizes |= {"intermediate_size": 8, "hidden_dim": 8, "head_dim": 8, "image_size": 16, "vocab_size": VOCABULARY}
+    sizes |= {"resid_pdrop": 0.0, "embd_pdrop": 0.0, "attn_pdrop": 0.0, "bos_token_id": None, "eos_token_id": None}
+    known = {key: value for key, value in sizes.items() if hasattr(config, key)}
+    return model_class(model_class.config_class(**known, num_labels=3, pad_token_id=0))
+
+
+def converted(name, **options):
+    return tk.hf.convert(tiny(name), FEATURES, **options)
+
+
+def tokens(rows=3):
+    return torch.randint(1, VOCABULARY, (rows, 7))
+
+
+def inputs_for(name):
+    return torch.randn(3, 3, 16, 16) if "Image" in name else tokens()
+
+
+def gradients(model, loss):
+    return torch.autograd.grad(loss, list(model.parameters()))
+
+
+def ties(model):
+    """For each name, the first name of the same parameter."""
+    first = {parameter: name for name, parameter in model.named_parameters()}
+    return {name: first[parameter] for name, parameter in model.named_parameters(remove_duplicate=False)}
+
+
+def assert_same_model(model, other, x):
+    assert type(other) is type(model)
+    assert ties(other) == ties(model)
+    torch.testing.assert_close(other.state_dict(), model.state_dict(), rtol=0, atol=0)
+    assert torch.equal(other.eval()(x).logits, model.eval()(x).logits)
+
+
+@pytest.mark.parametrize("name", CAUSAL)
+def test_labels_give_the_loss_and_gradients_of_the_logits(name):
+    model, x = converted(name, **EVERYTHING, bias=True).double(), tokens()
+    labels = x.masked_fill(x % 4 == 0, -100)
+    fused = model(x, labels=labels)
+    plain = F.cross_entropy(model(x).logits[:, :-1].transpose(1, 2), labels[:, 1:])
+    assert fused.logits is None
+    torch.testing.assert_close(fused.loss, plain)
+    torch.testing.assert_close(gradients(model, fused.loss), gradients(model, plain))
+
+
+def test_logits_are_the_references_scores():
+    model, x = converted(GPT2, intersection="min", scale=0.5).double(), tokens()
+    head, hidden = model.lm_head, model.transformer(x).last_hidden_state
+    expected = 0.5 * reference.similarity(hidden, head.weight, head.features, intersection="min")
+    torch.testing.assert_close(model(x).logits, expected)
+
+
+@pytest.mark.parametrize(
+    "keywords",
+    [
+        {"num_items_in_batch": 50},
+        {"num_items_in_batch": torch.tensor(50)},
+        {"shift_labels": torch.arange(21).view(3, 7)},
+        {"shift_labels": torch.arange(6).view(3, 2), "logits_to_keep": 2},
+        {"ignore_index": 5},
+        {"attention_mask": torch.ones(3, 7).triu()},
+        {"return_dict": False},
+    ],
+    ids="+".join,
+)
+def test_keywords_mean_what_they_do_in_transformers(keywords):
+    model, x = converted(LLAMA), tokens().index_fill(1, torch.tensor(2), 5)
+    fused, plain = (model(x, labels=x, skip_logits=skip, **keywords) for skip in (True, False))
+    assert isinstance(fused, tuple) == isinstance(plain, tuple)
+    torch.testing.assert_close(fused[0], plain[0])
+
+
+def test_other_outputs_and_positional_labels_are_kept():
+    model, x = converted(LLAMA), tokens()
+    output = model(x, None, None, None, None, x, output_hidden_states=True)
+    assert output.logits is None
+    torch.testing.assert_close(output.loss, model(x, labels=x).loss)
+    torch.testing.assert_close(output.hidden_states, model(x, output_hidden_states=True).hidden_states)
+
+
+def test_evaluation_and_a_custom_loss_get_logits():
+    model, x = converted(GPT2).eval(), tokens()
+    assert model(x, labels=x).logits is None
+    with torch.no_grad():
+        assert model(x, labels=x).logits.shape == (3, 7, VOCABULARY)
+        assert model(x, labels=x, skip_logits=True).logits is None
+    model.loss_function = lambda logits, labels, **_: logits.sum()
+    assert model(x, labels=x).loss == model(x).logits.sum()
+
+
+@pytest.mark.parametrize("name", [GPT2, LLAMA])
+@pytest.mark.parametrize("autocast", [False, True])
+def test_the_loss_is_float32_in_bfloat16(name, autocast):
+    dtype, x = torch.float32 if autocast else torch.bfloat16, tokens()
+    model = tk.hf.convert(tiny(name).to(dtype), FEATURES, **EVERYTHING)
+    with torch.autocast("cpu", enabled=autocast):
+        loss, plain = model(x, labels=x).loss, model(x, labels=x, skip_logits=False)
+    assert loss.dtype == torch.float32
+    assert loss != loss.bfloat16()
+    # Only the plain loss rounds its logits, and a loss moves by at most twice the largest such change.
+    assert abs(loss - plain.loss) <= torch.finfo(torch.bfloat16).eps * plain.logits.abs().max()
+    assert all(grad.dtype == dtype and grad.isfinite().all() for grad in gradients(model, loss))
+
+
+def test_gradient_checkpointing_changes_nothing():
+    model, x = converted(GPT2, **EVERYTHING), tokens()
+    expected = gradients(model, model(x, labels=x).loss)
+    model.gradient_checkpointing_enable()
+    torch.testing.assert_close(gradients(model, model(x, labels=x).loss), expected)
+
+
+def test_the_fused_loss_compiles_whole():
+    model, x = converted(LLAMA, **EVERYTHING), tokens()
+    loss = torch.compile(model, fullgraph=True, backend="eager")(x, labels=x).loss
+    torch.testing.assert_close(gradients(model, loss), gradients(model, model(x, labels=x).loss))
+
+
+@pytest.mark.parametrize("name", [GPT2, LLAMA])
+def test_generate_projects_once_a_call_and_is_never_stale(name, monkeypatch):
+    model, prompt = converted(name, feed_forward=True).double().eval(), tokens()
+    seen, similarity = [], tk.functional.similarity
+    monkeypatch.setattr(tk.functional, "similarity", lambda a, b, *r, **k: seen.append(b) or similarity(a, b, *r, **k))
+    for _ in range(2):
+        seen.clear()
+        output = model.generate(prompt, max_new_tokens=4, output_logits=True, return_dict_in_generate=True)
+        assert len(seen) == 3 * 4
+        assert len(set(seen)) == 3
+        assert all(isinstance(b, tk.Prepared) for b in seen)
+        torch.testing.assert_close(torch.stack(output.logits, 1), model(output.sequences).logits[:, -5:-1].float())
+        model.lm_head.weight.data.normal_()
+
+
+@pytest.mark.parametrize("name", LAYOUTS)
+def test_every_class_trains_reloads_and_refuses_a_plain_load(name, tmp_path):
+    model, x = converted(name, feed_forward=LAYOUTS[name].blocks is not None, share_features=True), inputs_for(name)
+    labels = x if name in CAUSAL else x % 3 if "Token" in name else torch.arange(3)
+    model(x, labels=labels).loss.backward()
+    assert model.get_submodule(LAYOUTS[name].head).features.grad.any()
+    model.save_pretrained(tmp_path)
+    assert_same_model(model, tk.hf.load(tmp_path), x)
+    with pytest.raises(Exception, match=r"Load it with tversky_kernels\.hf\.load"):
+        getattr(transformers, name).from_pretrained(tmp_path, dtype=torch.float32, ignore_mismatched_sizes=True)
+    with pytest.raises(ValueError, match="model type `tversky_kernels`"):
+        transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
+
+
+@pytest.mark.parametrize("name", [GPT2, LLAMA])
+@pytest.mark.parametrize("share", [False, True])
+@pytest.mark.parametrize("tie", [False, True])
+def test_sharing_and_tying_survive(name, share, tie, tmp_path):
+    model = tk.hf.convert(tiny(name).bfloat16(), FEATURES, feed_forward=True, share_features=share, tie_prototypes=tie)
+    model.tie_weights()
+    assert (model.lm_head.weight is model.get_input_embeddings().weight) == tie
+    assert sum(name.endswith("features") for name, _ in model.named_parameters()) == (1 if share else 3)
+    model.save_pretrained(tmp_path / "first", max_shard_size="4KB")
+    tk.hf.load(tmp_path / "first").save_pretrained(tmp_path / "second")
+    for other in tk.hf.load(tmp_path / "second"), copy.deepcopy(model), pickle.loads(pickle.dumps(model)):
+        assert ties(other) == ties(model)
+        torch.testing.assert_close(other.state_dict(), model.state_dict(), rtol=0, atol=0)
+
+
+def test_every_option_is_saved(tmp_path):
+    options = {"intersection": "min", "difference": "subtractmatch", "model": "ratio", "normalize": True}
+    options |= {"smoothing": 0.5, "scale": 3.0, "straight_through": True, "signed": True, "bias": True}
+    options |= {"init": "uniform", "theta": 2.0, "alpha": -0.125, "beta": 0.25, "num_features": FEATURES}
+    model = tk.hf.convert(tiny(GPT2), feed_forward=True, **options)
+    model.lm_head.scale = 5.0
+    model.save_pretrained(tmp_path)
+    saved = json.loads((tmp_path / "config.json").read_text())["tversky"]
+    assert (saved["format_version"], saved["head"]) == (1, options | {"scale": 5.0})
+    assert saved["feed_forward"] == [options] * 2
+    assert converted(GPT2).config.tversky["head"].keys() == options.keys()
+    assert_same_model(model, tk.hf.load(tmp_path), tokens())
+
+
+def test_load_takes_the_keywords_of_from_pretrained(tmp_path):
+    model, x = converted(GPT2, **EVERYTHING).eval(), tokens()
+    model.save_pretrained(tmp_path / "inner")
+    loaded = tk.hf.load(tmp_path, subfolder="inner", dtype=torch.float64, attn_implementation="eager", use_cache=False)
+    assert (loaded.lm_head.theta.dtype, loaded.config.use_cache) == (torch.float64, False)
+    device_map = {"transformer": "cpu", "lm_head": "disk"}
+    converted(GPT2).save_pretrained(tmp_path)
+    offloaded = tk.hf.load(tmp_path, device_map=device_map, offload_folder=tmp_path / "disk")
+    assert torch.equal(offloaded.generate(x, max_new_tokens=3), tk.hf.load(tmp_path).generate(x, max_new_tokens=3))
+
+
+def test_load_refuses_what_it_cannot_rebuild(tmp_path):
+    tiny(GPT2).save_pretrained(tmp_path)
+    with pytest.raises(ValueError, match="no Tversky layers"):
+        tk.hf.load(tmp_path)
+    converted(GPT2).save_pretrained(tmp_path)
+    weights, config = tmp_path / "model.safetensors", tmp_path / "config.json"
+    save_file({key: value.clone() for key, value in load_file(weights).items() if key != "lm_head.features"}, weights)
+    with pytest.raises(ValueError, match=r"missing_keys.*lm_head\.features"):
+        tk.hf.load(tmp_path)
+    config.write_text(config.read_text().replace('"format_version": 1', '"format_version": 2'))
+    with pytest.raises(ValueError, match="format version 2"):
+        tk.hf.load(tmp_path)
+
+
+def test_a_tokenizer_loads_from_the_same_folder(tmp_path):
+    transformers.GPT2Tokenizer(vocab={"a": 0, "b": 1}, merges=[]).save_pretrained(tmp_path)
+    converted(GPT2).save_pretrained(tmp_path)
+    assert transformers.AutoTokenizer.from_pretrained(tmp_path)("ba").input_ids == [1, 0]
+
+
+def test_a_new_process_imports_transformers_only_to_unpickle():
+    model = converted(GPT2, **EVERYTHING)
+    script = """import pickle, sys, tversky_kernels
+assert not {"transformers", "torch.distributed.tensor"} & set(sys.modules)
+print(type(pickle.load(sys.stdin.buffer)).__name__)"""
+    result = subprocess.run([sys.executable, "-c", script], input=pickle.dumps(model), capture_output=True)
+    assert result.stdout.strip() == b"TverskyGPT2LMHeadModel", result.stderr.decode()
+
+
+@pytest.mark.parametrize("tie", [False, True])
+@pytest.mark.parametrize("size", [30, 45])
+def test_resizing_keeps_the_old_tokens_scores(tie, size, tmp_path):
+    model, x = converted(GPT2, **EVERYTHING | {"tie_prototypes": tie}, bias=True), tokens() % 30
+    torch.nn.init.normal_(model.lm_head.bias)
+    before, layout = model(x).logits, ties(model)
+    model.resize_token_embeddings(size)
+    assert model(x).logits.shape[-1] == model.lm_head.out_features == size
+    assert ties(model) == layout
+    torch.testing.assert_close(model(x).logits[..., :30], before[..., :30])
+    model.save_pretrained(tmp_path)
+    assert_same_model(model, tk.hf.load(tmp_path), x)
+
+
+def test_a_model_that_shares_the_config_is_left_alone(tmp_path):
+    linear = tiny(GPT2)
+    model = tk.hf.convert(type(linear)(linear.config), FEATURES)
+    assert model.transformer.config is model.config
+    linear.save_pretrained(tmp_path)
+    assert_same_model(linear, transformers.AutoModelForCausalLM.from_pretrained(tmp_path), tokens())
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "error", "message"),
+    [
+        ("Gemma2ForCausalLM", {}, TypeError, "Gemma2ForCausalLM is not supported"),
+        ("GPT2Model", {}, TypeError, "GPT2Model is not supported"),
+        ("BertForSequenceClassification", {"feed_forward": True}, ValueError, "only the head"),
+        ("GPT2ForSequenceClassification", {"tie_prototypes": True}, ValueError, "needs a language model"),
+        (GPT2, {"intersection": "union"}, ValueError, "intersection must be"),
+        (GPT2, {"tie": True}, TypeError, "tie"),
+    ],
+)
+def test_a_refused_model_is_unchanged(name, options, error, message):
+    model = tiny(name)
+    before = repr(model), model.config.to_dict()
+    with pytest.raises(error, match=message):
+        tk.hf.convert(model, FEATURES, **options)
+    assert (repr(model), model.config.to_dict()) == before
+
+
+def test_converting_twice_is_refused():
+    with pytest.raises(ValueError, match="already converted"):
+        tk.hf.convert(converted(GPT2), FEATURES)
+
+
+def trainer_for(model, x, folder, **arguments):
+    # Rows count different numbers of tokens, so that a mean of means would differ from the mean.
+    rows = [{"input_ids": row, "labels": row.masked_fill(torch.arange(7) < i, -100)} for i, row in enumerate(x)]
+    defaults = {"max_steps": 4, "optim": "sgd", "learning_rate": 0.1, "save_strategy": "no", "use_cpu": True}
+    settings = transformers.TrainingArguments(folder, disable_tqdm=True, **defaults | arguments)
+    return transformers.Trainer(model, settings, train_dataset=rows, eval_dataset=rows)
+
+
+@pytest.mark.parametrize("name", [GPT2, LLAMA])
+def test_trainer_accumulates_and_resumes(name, tmp_path):
+    start, x = converted(name, **EVERYTHING).double(), tokens(4)
+    whole, accumulated, resumed = (copy.deepcopy(start) for _ in range(3))
+    parts = {"per_device_train_batch_size": 1, "gradient_accumulation_steps": 4}
+    trainer_for(whole, x, tmp_path, per_device_train_batch_size=4).train()
+    trainer_for(accumulated, x, tmp_path, **parts, save_strategy="steps", save_steps=2).train()
+    trainer_for(resumed, x, tmp_path, **parts).train(resume_from_checkpoint=str(tmp_path / "checkpoint-2"))
+    assert whole(x, labels=x).loss < start(x, labels=x).loss
+    torch.testing.assert_close(accumulated.state_dict(), whole.state_dict())
+    assert_same_model(accumulated, resumed, x)
+    assert_same_model(accumulated, tk.hf.load(tmp_path / "checkpoint-4"), x)
+
+
+@pytest.mark.parametrize("smoothing", [0.0, 0.1])
+def test_trainer_evaluates_and_predicts(smoothing, tmp_path):
+    model, x = converted(GPT2), tokens(4)
+    trainer = trainer_for(model, x, tmp_path, label_smoothing_factor=smoothing)
+    result, logits = trainer.predict(trainer.eval_dataset), model(x).logits
+    labels = torch.from_numpy(result.label_ids)
+    expected = F.cross_entropy(logits[:, :-1].transpose(1, 2), labels[:, 1:], label_smoothing=smoothing)
+    torch.testing.assert_close(torch.from_numpy(result.predictions), logits)
+    torch.testing.assert_close(torch.tensor(trainer.evaluate()["eval_loss"]), expected)
