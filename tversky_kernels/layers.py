@@ -15,6 +15,10 @@ Init = Literal["scaled", "uniform"]
 
 # A ratio lies in [0, 1], which is too narrow a range for logits.
 RATIO_LOGIT_SCALE = 16.0
+# Faint prototypes put every ratio near 0, so that the logits start level even at that scale.
+RATIO_PROTOTYPE_GAIN = 0.1
+# Contrast logits spread as √(K/d). Beyond this many features a dimension, smaller features make up for it.
+FEATURES_PER_DIMENSION = 4
 
 
 def _check_sizes(**sizes: int) -> None:
@@ -26,6 +30,8 @@ def _check_sizes(**sizes: int) -> None:
 class TverskyLayer(nn.Module):
     """What both layers have: a feature bank, the three scalars, and the options of `similarity`."""
 
+    ratio_scale = 1.0
+
     def __init__(
         self,
         in_features: int,
@@ -34,14 +40,14 @@ class TverskyLayer(nn.Module):
         init: Init = "scaled",
         scale: float | None = None,
         theta: float = 1.0,
-        alpha: float = 0.5,
-        beta: float = 0.5,
+        alpha: float = 1.0,
+        beta: float = 0.25,
         intersection: Intersection = "product",
         difference: Difference = "ignorematch",
         model: Model = "contrast",
         normalize: bool = False,
         smoothing: float = 0.0,
-        straight_through: bool = False,
+        straight_through: bool = True,
         signed: bool = False,
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
@@ -52,23 +58,21 @@ class TverskyLayer(nn.Module):
         check_choice("init", init, ("scaled", "uniform"))
         self.in_features, self.num_features, self.init = in_features, num_features, init
         self.intersection, self.difference, self.model = intersection, difference, model
-        self.normalize, self.smoothing, self.straight_through, self.signed = (
-            normalize,
-            smoothing,
-            straight_through,
-            signed,
-        )
+        self.normalize, self.smoothing, self.signed = normalize, smoothing, signed
+        self.straight_through = straight_through
         self.scale = scale if scale is not None else num_features**-0.5 if model == "contrast" else self.ratio_scale
         self.starting_scalars = theta, alpha, beta
         self.features = nn.Parameter(torch.empty(num_features, in_features, device=device, dtype=dtype))
         self.theta, self.alpha, self.beta = (nn.Parameter(self.features.new_empty(1)) for _ in range(3))
-
-    ratio_scale = 1.0
+        TverskyLayer.reset_parameters(self)  # a subclass has yet to make its own parameters
 
     def reset_parameters(self) -> None:
-        self._draw(self.features, self.in_features**-0.5)
+        self._draw(self.features, self._feature_std())
         for scalar, start in zip((self.theta, self.alpha, self.beta), self.starting_scalars, strict=True):
             nn.init.constant_(scalar, start)
+
+    def _feature_std(self) -> float:
+        return self.in_features**-0.5
 
     def _draw(self, parameter: Tensor, std: float) -> None:
         if self.init == "uniform":
@@ -93,6 +97,10 @@ class TverskyLayer(nn.Module):
             "scale": self.scale,
         }
 
+    def projections(self, x: Tensor) -> Tensor:
+        """x·f_k as this layer sees it, for inspection: [..., d] gives [..., K], with no gradient."""
+        return functional.prepare(x, self.features, normalize=self.normalize).projections
+
     def _score(self, function: Any, a: Tensor, b: Tensor | Prepared, *args: Any, **extra: Any) -> Tensor:
         scalars, options = self.scalars(), self.options()
         return function(
@@ -109,29 +117,75 @@ class TverskyLayer(nn.Module):
 class TverskyProjection(TverskyLayer):
     """Scores each input against `out_features` learned prototypes: scale·similarity(x, weight) + bias.
 
-    It takes the keywords of `TverskyLayer`. Share `features`, or tie `weight` to an embedding, by assignment.
+    `theta`, `alpha` and `beta` are starting values. `scale=None` is K^−½ for the contrast model and 16 for the ratio,
+    which uses the scalars' absolute values unless `signed`. The other options are those of `similarity`.
+    Share `features`, or tie `weight` to an embedding, by assignment.
     """
 
     ratio_scale = RATIO_LOGIT_SCALE
+    bias: Tensor | None
 
     def __init__(
-        self, in_features: int, out_features: int, num_features: int, *, bias: bool = False, **options: Any
+        self,
+        in_features: int,
+        out_features: int,
+        num_features: int,
+        *,
+        bias: bool = False,
+        init: Init = "scaled",
+        scale: float | None = None,
+        theta: float = 1.0,
+        alpha: float = 0.5,
+        beta: float = 0.5,
+        intersection: Intersection = "product",
+        difference: Difference = "ignorematch",
+        model: Model = "contrast",
+        normalize: bool = False,
+        smoothing: float = 0.0,
+        straight_through: bool = True,
+        signed: bool = False,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
     ) -> None:
-        super().__init__(in_features, num_features, **options)
         _check_sizes(out_features=out_features)
+        super().__init__(
+            in_features,
+            num_features,
+            init=init,
+            scale=scale,
+            theta=theta,
+            alpha=alpha,
+            beta=beta,
+            intersection=intersection,
+            difference=difference,
+            model=model,
+            normalize=normalize,
+            smoothing=smoothing,
+            straight_through=straight_through,
+            signed=signed,
+            device=device,
+            dtype=dtype,
+        )
         self.out_features = out_features
         self.weight = nn.Parameter(self.features.new_empty(out_features, in_features))
         self.register_parameter("bias", nn.Parameter(self.features.new_empty(out_features)) if bias else None)
         self._snapshot: Prepared | None = None
-        self.reset_parameters()
-
-    bias: Tensor | None
+        self._reset_prototypes()
 
     def reset_parameters(self) -> None:
         super().reset_parameters()
-        self._draw(self.weight, self.in_features**-0.25)
+        self._reset_prototypes()
+
+    def _reset_prototypes(self) -> None:
+        gain = RATIO_PROTOTYPE_GAIN if self.model == "ratio" else 1.0
+        self._draw(self.weight, gain * self.in_features**-0.25)
         if self.bias is not None:
             nn.init.zeros_(self.bias)
+
+    def _feature_std(self) -> float:
+        if self.model == "ratio":
+            return super()._feature_std()
+        return max(self.in_features, self.num_features / FEATURES_PER_DIMENSION) ** -0.5
 
     def forward(self, x: Tensor, target: Tensor | None = None, **loss_options: Any) -> Tensor:
         """Scores [..., out_features], or with `target` the fused loss, which takes `cross_entropy`'s keywords."""
@@ -145,10 +199,8 @@ class TverskyProjection(TverskyLayer):
     @contextmanager
     def prepared(self) -> Iterator[Self]:
         """Project the prototypes once for this block. It is for inference: they and the bank get no gradient."""
-        previous, self._snapshot = (
-            self._snapshot,
-            functional.prepare(self.weight, self.features, normalize=self.normalize),
-        )
+        previous = self._snapshot
+        self._snapshot = functional.prepare(self.weight, self.features, normalize=self.normalize)
         try:
             yield self
         finally:
@@ -163,11 +215,12 @@ class TverskyProjection(TverskyLayer):
 
 
 class TverskySimilarity(TverskyLayer):
-    """A learned, asymmetric similarity: scale·similarity(a, b). It takes the keywords of `TverskyLayer`."""
+    """A learned, asymmetric similarity: scale·similarity(a, b).
 
-    def __init__(self, in_features: int, num_features: int, **options: Any) -> None:
-        super().__init__(in_features, num_features, **options)
-        self.reset_parameters()
+    `theta`, `alpha` and `beta` are starting values. α starts above β, because at α = β the score is symmetric and the
+    features get no gradient towards a direction. `scale=None` is K^−½ for the contrast model and 1 for the ratio,
+    which uses the scalars' absolute values unless `signed`. The other options are those of `similarity`.
+    """
 
     def forward(self, a: Tensor, b: Tensor | Prepared, *, paired: bool = False) -> Tensor:
         """Every row of a against every row of b."""
