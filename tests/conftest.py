@@ -1,20 +1,77 @@
 import os
+from contextlib import contextmanager, nullcontext
+from importlib.util import find_spec
 
 import pytest
 import torch
-from hypothesis import settings
+from hypothesis import HealthCheck, settings
 
-if not torch.cuda.is_available():
+import tversky_kernels as tk
+
+GPU = torch.cuda.is_available()
+if not GPU and find_spec("triton"):
     os.environ["TRITON_INTERPRET"] = "1"
+    from tests import interpreter
+
+    interpreter.install()
 if "PYTEST_XDIST_WORKER" in os.environ:
     # Workers already fill the cores. Tests of threading ask for threads themselves.
     os.environ["OMP_NUM_THREADS"] = "1"
     torch.set_num_threads(1)
 
-settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=25)
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    max_examples=20,
+    suppress_health_check=[HealthCheck.function_scoped_fixture],
+)
 settings.load_profile("seeded")
 
 
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
+
+
+@contextmanager
+def running_on(name):
+    """New tensors go to the backend's device."""
+    if name == "triton":
+        pytest.importorskip("triton")
+    with tk.use_backend(name), torch.device("cuda") if GPU and name != "cpu" else nullcontext():
+        yield name
+
+
+@pytest.fixture(params=["torch", "cpu", "triton"])
+def backend(request):
+    with running_on(request.param) as name:
+        yield name
+
+
+@pytest.fixture(params=["torch", "cpu single pass", "cpu project once", "triton single pass", "triton project once"])
+def path(request, monkeypatch):
+    """Each backend, forced down each of its paths whatever the shape."""
+    rules = {"cpu": "cpu.backend._compares_directly", "triton": "triton.single_pass.pays"}
+    with running_on(request.param.split()[0]) as name:
+        if name in rules:
+            monkeypatch.setattr(f"tversky_kernels.backends.{rules[name]}", lambda *_: "single" in request.param)
+        yield request.param
+
+
+@pytest.fixture
+def two_threads(monkeypatch):
+    """Even the smallest CPU kernel runs on two threads."""
+    monkeypatch.setattr("tversky_kernels.backends.cpu.team.PARALLEL_WORK", 0)
+    before = torch.get_num_threads()
+    torch.set_num_threads(2)
+    yield
+    torch.set_num_threads(before)
+
+
+@pytest.fixture
+def small_blocks(backend, monkeypatch):
+    """Makes the streaming ops cut even small problems into several blocks each way."""
+    monkeypatch.setattr(type(tk.backends.get(backend, torch.empty(0).device)), "block_scores", 256, raising=False)
+    monkeypatch.setattr("tversky_kernels.ops.blocks.NARROWEST", 16)

@@ -149,14 +149,17 @@ class Backend(ABC):
         ]
         dp = dscalars = None
         for number, (slot, kind, other_kind) in enumerate(terms, 1):
-            if kind in PER_FEATURE:
-                pulled = self.feature_sums_backward(dsums[slot], own, other, kind)
-            else:
-                pulled = self.matmul(dsums[slot], self.operands(other, (other_kind,), scalars, plan).mT)
+            pulled = self.pull(dsums[slot], own, other, other_kind, scalars, plan)
             held_in = dtype if number == len(terms) else accumulator(dtype)
             dp, by_term = self.chain(pulled, own, kind, dp, scalars, plan, held_in)
             dscalars = add(dscalars, by_term)
         return dp, dscalars
+
+    def pull(self, grad: Tensor, own: Tensor, other: Tensor, kind: int, scalars: Scalars, plan: Plan) -> Tensor:
+        """The gradient of one side's operand, where the other side's is of this `kind`."""
+        if kind in PER_FEATURE:
+            return self.feature_sums_backward(grad, own, other, kind)
+        return self.matmul(grad, self.operands(other, (kind,), scalars, plan).mT)
 
     def empty(self, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
         return torch.empty(shape, dtype=dtype, device=device)

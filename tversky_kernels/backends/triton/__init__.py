@@ -1,0 +1,1 @@
+"""The GPU backend: Triton kernels for every step of the forward and backward passes."""
