@@ -2,6 +2,8 @@
 
 from itertools import pairwise
 
+NARROWEST = 256  # columns, below which products are slow
+
 
 def slices(count: int, most: int) -> list[slice]:
     """Slices of nearly equal length, so that every block takes the same kernels and equal rows score equally."""
@@ -12,4 +14,4 @@ def slices(count: int, most: int) -> list[slice]:
 def blocks(n: int, m: int, k: int, scores: int) -> tuple[list[slice], list[slice]]:
     """Row and column slices whose blocks hold at most `scores` scores, and about as many projections."""
     rows = slices(n, max(int(scores**0.5), scores // max(m, k)))
-    return rows, slices(m, max(256, scores // max(-(-n // len(rows)), k)))
+    return rows, slices(m, max(NARROWEST, scores // max(-(-n // len(rows)), k)))

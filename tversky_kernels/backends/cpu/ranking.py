@@ -6,7 +6,7 @@ from torch import Tensor
 from tversky_kernels.backends.base import accumulator
 from tversky_kernels.backends.cpu.memory import Matrix, elements, lanes, load
 from tversky_kernels.backends.cpu.team import Kernel, Team, inlined, routine, share, threads_for
-from tversky_kernels.backends.cpu.tiles import all_true
+from tversky_kernels.backends.cpu.tiles import true_lanes
 from tversky_kernels.backends.ranking import Ranking
 
 VACANT = torch.iinfo(torch.int64).max
@@ -42,7 +42,8 @@ def _offer(team: Team, values: Matrix, indices: Matrix, scores: Matrix, start: i
     for i in share(team, scores.rows):
         root = i * values.columns
         for j in range(0, scores.columns, lanes(scores)):
-            if elements(indices)[root] == VACANT or not all_true(load(scores, i, j) <= elements(values)[root]):
+            beaten = true_lanes(load(scores, i, j) <= elements(values)[root])
+            if beaten != (1 << lanes(scores)) - 1 or elements(indices)[root] == VACANT:
                 for column in range(j, min(j + lanes(scores), scores.columns)):
                     push(values, indices, i, elements(scores)[i * scores.columns + column], start + column)
 

@@ -3,7 +3,7 @@
     pair_sums   out[i, j] = Σ_k term(x[i, k], y[j, k])                x [batch·N, K], y [batch·M, K]
     pull        out[i, k] = Σ_j grad[i, j]·slope(own[i, k], other[j, k])
 
-The family is PRODUCT, whose operands are picked at run time and never stored, or LEAST or SOFT_LEAST.
+The family is PRODUCT, whose operands are picked at run time and never stored, LEAST, SOFT_LEAST or POPCOUNT.
 """
 
 from functools import cache
@@ -12,9 +12,9 @@ from typing import Any
 from tversky_kernels.backends.cpu.memory import Matrix, lanes, load_block, load_repeated, piece, store, zeros
 from tversky_kernels.backends.cpu.settings import NONE, TERMS, Settings, f
 from tversky_kernels.backends.cpu.team import Team, groups, routine, share
-from tversky_kernels.backends.cpu.tiles import VECTOR_BYTES, across, lane_sums, relu
+from tversky_kernels.backends.cpu.tiles import VECTOR_BYTES, across, lane_sums, popcount, relu
 
-PRODUCT = -1
+PRODUCT, POPCOUNT = -1, -2
 TILE_ROWS = 4
 TILE_COLUMNS = 4 if VECTOR_BYTES == 64 else 2  # 32 registers, or 16
 STRIP = 2  # vectors of features that `pull` accumulates at once
@@ -39,6 +39,8 @@ def make_pair_sums(family: int, rows: int) -> Any:
                         if family == PRODUCT:
                             a = f.operand(a, left, s.theta, s.alpha, s.beta)
                             total += a * f.operand(b, right, s.theta, s.alpha, s.beta)
+                        elif family == POPCOUNT:
+                            total += popcount(a & b)
                         else:
                             total += f.feature_term(relu(a), relu(b), family)
                 store(sums, i, j, lane_sums(total))

@@ -22,6 +22,7 @@ VECTOR_BYTES = 64 if "+avx512f" in _FEATURES else 32
 
 INT32, INT64 = ir.IntType(32), ir.IntType(64)
 ELEMENTS = {"f32": ir.FloatType(), "f64": ir.DoubleType(), "i32": INT32, "i64": INT64}
+_NUMBERS = {"f32": types.float32, "f64": types.float64, "i32": types.int32, "i64": types.int64}
 _FUSE = ("contract",)
 
 
@@ -69,8 +70,7 @@ def call_llvm(builder: Any, name: str, vector: Any, returns: Any, *args: Any) ->
 
 
 def _number(context: Any, builder: Any, value: Any, source: Any, tile: Tile) -> Any:
-    element = {"f32": types.float32, "f64": types.float64, "i32": types.int32, "i64": types.int64}[tile.element]
-    return splat(builder, context.cast(builder, value, source, element), tile.lanes)
+    return splat(builder, context.cast(builder, value, source, _NUMBERS[tile.element]), tile.lanes)
 
 
 @lower_cast(types.Number, Tile)
@@ -223,18 +223,47 @@ def lane_sums(typing: Any, tile: Any) -> Any:
 @intrinsic
 def first(typing: Any, tile: Any) -> Any:
     """The first lane, as a number."""
-    number = {"f32": types.float32, "f64": types.float64, "i32": types.int32, "i64": types.int64}[tile.element]
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         return builder.extract_element(builder.extract_value(args[0], 0), INT32(0))
 
-    return number(tile), emit
+    return _NUMBERS[tile.element](tile), emit
 
 
 @intrinsic
-def all_true(typing: Any, mask: Any) -> Any:
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        bits = builder.bitcast(builder.extract_value(args[0], 0), ir.IntType(mask.lanes))
-        return builder.icmp_signed("==", bits, bits.type(-1))
+def true_lanes(typing: Any, mask: Any) -> Any:
+    """A mask as the bits of an integer."""
 
-    return types.boolean(mask), emit
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.zext(builder.bitcast(builder.extract_value(args[0], 0), ir.IntType(mask.lanes)), INT64)
+
+    return types.int64(mask), emit
+
+
+@intrinsic
+def lanes_of_bits(typing: Any, bits: Any, like: Any) -> Any:
+    """The low bits of an integer as a mask for `like`."""
+    mask = Tile(like.element, like.lanes, mask=True)
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return cgutils.pack_array(
+            builder, [builder.bitcast(builder.trunc(args[0], ir.IntType(like.lanes)), mask.vector)]
+        )
+
+    return mask(types.int64, like), emit
+
+
+def _from_integers(element: str) -> Any:
+    @intrinsic
+    def convert(typing: Any, tile: Any) -> Any:
+        out = Tile(element, tile.lanes)
+
+        def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+            return cgutils.pack_array(builder, [builder.sitofp(builder.extract_value(args[0], 0), out.vector)])
+
+        return out(tile), emit
+
+    return convert
+
+
+to_single, to_double = _from_integers("f32"), _from_integers("f64")
