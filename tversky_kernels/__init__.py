@@ -5,6 +5,7 @@ from types import ModuleType
 from typing import TYPE_CHECKING
 
 from tversky_kernels.backends import backend_for, use_backend
+from tversky_kernels.diagnostics import health
 from tversky_kernels.functional import (
     Measures,
     Prepared,
@@ -34,6 +35,7 @@ __all__ = [
     "TverskySimilarity",
     "backend_for",
     "cross_entropy",
+    "health",
     "load_official",
     "measures",
     "paired_similarity",
