@@ -22,8 +22,8 @@ def state():
 @pytest.mark.parametrize("model", ["contrast", "ratio"])
 @pytest.mark.parametrize("difference", DIFFERENCES)
 @pytest.mark.parametrize("intersection", INTERSECTIONS)
-def test_outputs_follow_the_table(state, intersection, difference, model):
-    x = torch.randn(5, 6, dtype=torch.float64)
+def test_outputs_and_gradients_follow_the_table(state, intersection, difference, model):
+    x = torch.randn(5, 6, dtype=torch.float64, requires_grad=True)
     for normalize in (False, True):
         layer = tk.load_official(
             state,
@@ -43,6 +43,7 @@ def test_outputs_follow_the_table(state, intersection, difference, model):
         distinct = state["alpha"] * a_only + state["beta"] * b_only
         expected = state["theta"] * common - distinct if model == "contrast" else common / (common + distinct + 1)
         torch.testing.assert_close(layer(x), expected)
+        torch.testing.assert_close(torch.autograd.grad(layer(x).sum(), x), torch.autograd.grad(expected.sum(), x))
 
 
 def test_a_state_without_prototypes_is_a_similarity(state):

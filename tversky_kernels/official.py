@@ -47,6 +47,7 @@ def load_official(
         "difference": DIFFERENCES[difference_reduction],
         "normalize": normalize,
         "scale": 1.0,
+        "straight_through": False,
         "device": "meta",
     }
     state = {"features": theirs[BANK]} | {name: theirs[name].reshape(1) for name in SCALARS}
