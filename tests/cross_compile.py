@@ -14,11 +14,11 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
+from tversky_kernels import formulas
 from tversky_kernels.backends.base import Needs
 from tversky_kernels.backends.triton.backend import TritonBackend
-from tversky_kernels.backends.triton.launch import Hardware
-from tversky_kernels import formulas
 from tversky_kernels.backends.triton.binary import TritonEngine
+from tversky_kernels.backends.triton.launch import Hardware
 from tversky_kernels.binary import Bits
 from tversky_kernels.binary.engine import Weighting
 from tversky_kernels.plan import make_plan
@@ -42,13 +42,16 @@ class AbsentCard:
         return 0
 
 
-def step(backend, shape, dtype, intersection="product", difference="ignorematch", model="contrast", batch=()):
+def step(
+    backend, shape, dtype, intersection="product", difference="ignorematch", model="contrast", batch=(), backward=True
+):
     n, d, k, m = shape
     sizes = (*batch, n, d), (*batch, m, d), (k, d), (1,), (m,)
     a, b, features, scalar, bias = (torch.empty(size, dtype=dtype, device="meta") for size in sizes)
     plan, scalars = make_plan(intersection, difference, model, 0.0, 0.5, model == "ratio"), (scalar,) * 3
     result = backend.forward(a, b, features, scalars, bias, plan, True)
-    backend.backward(result, a, b, features, scalars, plan, Needs(True, True, True, True))
+    if backward:
+        backend.backward(result, a, b, features, scalars, plan, Needs(True, True, True, True))
 
 
 def binary(backend, n):
@@ -73,6 +76,8 @@ CASES = {
     "huge bfloat16": lambda backend: step(backend, (1 << 16, 768, 1024, 1 << 17), BF16, "pooled_softmin"),
     "ones bfloat16": lambda backend: step(backend, (1, 1, 1, 1), BF16, "max", model="ratio"),
     "one row float32": lambda backend: step(backend, (1, 768, 1024, 1), F32, "max", model="ratio"),
+    "small forward": lambda backend: step(backend, SMALL, BF16, backward=False),
+    "many lengths": lambda backend: [step(backend, (n, *SMALL[1:]), BF16, backward=False) for n in range(1, 200)],
     "binary one": lambda backend: binary(backend, 1),
     "binary many": lambda backend: binary(backend, 1024),
 }
@@ -86,13 +91,15 @@ def inspect(kernel):
         listing = subprocess.run(command, capture_output=True, text=True, check=True).stdout
     code = [(int(at, 16), text) for at, text in re.findall(r"/\*([0-9a-f]{4,})\*/\s+(?:@\S+ )?(.*?);", listing)]
     jumps = [(int(text.split()[-1], 16), at) for at, text in code if re.fullmatch(r"BRA .*0x[0-9a-f]+ ?", text)]
-    loops = [[text.split()[0] for at, text in code if start <= at <= end] for start, end in jumps if start < end]
+    loops = [[text for at, text in code if start <= at <= end] for start, end in jumps if start < end]
+    hot_loop = max(loops, key=len, default=[])
     return {
         "kernel": kernel.name,
         "shared": kernel.metadata.shared,
         "spilled": int(re.search(r"STACK:(\d+)", listing)[1]),
         "opcodes": sorted({text.split()[0].split(".")[0] for _, text in code}),
-        "hot_loop": max(loops, key=len, default=[]),
+        "hot_loop": [text.split()[0] for text in hot_loop],
+        "left_in_flight": [int(text.split()[-1], 16) for text in hot_loop if text.startswith("WARPGROUP.DEPBAR")],
     }
 
 
@@ -106,7 +113,7 @@ def main(capability, names):
     for name in names:
         launches.clear()
         CASES[name](TritonBackend(CARDS[capability]))
-        for kernel, grid in dict.fromkeys(launches):
+        for kernel, grid in dict(launches).items():
             seen[kernel] = seen.get(kernel) or inspect(kernel)
             print(json.dumps({"case": name, "grid": grid, **seen[kernel]}))
 

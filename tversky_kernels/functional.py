@@ -49,15 +49,17 @@ class Prepared:
 
 def _call(op: Callable[..., Any], *args: Any, **options: Any) -> Any:
     """A compiler sees the registered op. Eager code skips the dispatcher and runs the same function."""
-    if torch.compiler.is_compiling():
-        op = getattr(torch.ops.tversky_kernels, op.__name__)
-    return op(*args, **options, backend=backends.choice.name)
+    if not torch.compiler.is_compiling():
+        return op(*args, **options)
+    # `torch.compile` guards on the choice, and gives it to both passes. An exported program makes its own.
+    backend = backends.AUTO if torch.compiler.is_exporting() else backends.choice.name
+    return getattr(torch.ops.tversky_kernels, op.__name__)(*args, **options, backend=backend)
 
 
 def _call_sharded(op: Callable[..., Any], *args: Any, **options: Any) -> Any:
     from tversky_kernels import sharded
 
-    return getattr(sharded, op.__name__)(*args, **options, backend=backends.choice.name)
+    return getattr(sharded, op.__name__)(*args, **options)
 
 
 def _is_dtensor(value: object) -> bool:

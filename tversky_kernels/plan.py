@@ -3,6 +3,7 @@
 from collections.abc import Collection
 from dataclasses import dataclass
 from functools import lru_cache
+from numbers import Real
 from typing import Literal
 
 from tversky_kernels import formulas as f
@@ -90,6 +91,9 @@ def make_plan(
     intersection: str, difference: str, model: str, smoothing: float, scale: float, straight_through: bool
 ) -> Plan:
     """The plan for checked options. The model "measures" returns common, a_only and b_only uncombined."""
+    for name, value in ("smoothing", smoothing), ("scale", scale):
+        if not isinstance(value, Real):
+            raise TypeError(f"{name} must be a number, which gets no gradient; got {type(value).__name__}")
     intersection_code, for_common = INTERSECTIONS[intersection]
     difference_code, for_distinct = DIFFERENCES[difference]
     statistics = tuple(sorted(for_common | for_distinct, key=PLACES.__getitem__))

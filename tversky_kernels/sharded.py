@@ -138,9 +138,6 @@ def _logit_sums(
 ) -> tuple[Tensor, Tensor, Tensor]:
     shard = _Shard(b)
     bias, spread = shard.bias(bias), None if spread is None else spread[shard.classes]
-    if bias is not None:
-        # A shard of masked classes alone would have a log-sum-exp of −inf, and NaN for a softmax.
-        bias = torch.where(bias.isneginf().all(), torch.finfo(bias.dtype).min, bias)
     own = logit_sums(a, shard.prototypes, features, scalars, bias, target - shard.classes.start, spread, plan, backend)
     log_totals, picked, weighted = shard.gather(own).unbind(1)
     return log_totals.logsumexp(0), picked.sum(0), weighted.sum(0)

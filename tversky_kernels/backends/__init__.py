@@ -13,13 +13,14 @@ import torch
 from tversky_kernels.backends.base import Backend
 from tversky_kernels.plan import check_choice
 
-AUTO = "auto"
+# In place of a backend's name: whatever `use_backend` says when the op runs, and the best for the tensors' device.
+AUTO, FASTEST = "auto", "fastest"
 _MODULES = {"triton": "triton.backend", "cpu": "cpu.backend", "torch": "fallback"}
 
 
 class _Choice(threading.local):
     def __init__(self) -> None:
-        self.name = AUTO
+        self.name = FASTEST
 
 
 choice = _Choice()
@@ -42,11 +43,12 @@ def use_backend(name: Literal["triton", "cpu", "torch"]) -> Iterator[None]:
 
 def backend_for(device: torch.device | str) -> str:
     """The name of the backend that a call on `device` would use here and now."""
-    return _fastest(torch.device(device)) if choice.name == AUTO else choice.name
+    return resolve(AUTO, torch.device(device))
 
 
 def resolve(name: str, device: torch.device) -> str:
-    return backend_for(device) if name == AUTO else name
+    name = choice.name if name == AUTO else name
+    return _fastest(device) if name == FASTEST else name
 
 
 def get(name: str, device: torch.device) -> Backend:

@@ -93,6 +93,7 @@ def backward_op(grad: Tensor, a: Tensor, b: Tensor, features: Tensor | None, *re
     pa, pb = (a, b) if features is None else (pa, pb)
     inner = needs.of_projections
     by_total, by_picked, by_weighted = grad
+    log_total = out[0].masked_fill(out[0].isneginf(), 0)  # a shard may hold masked classes only
 
     dpa = torch.zeros_like(pa, dtype=grad.dtype) if inner.a else None
     db = backend.empty(b.shape, b.dtype, b.device) if needs.b else None
@@ -102,7 +103,7 @@ def backward_op(grad: Tensor, a: Tensor, b: Tensor, features: Tensor | None, *re
         (column, inside), dpb = _in_block(target, j), None
         at_target = torch.where(inside, by_picked, 0).unsqueeze(1)
         for i, block in _column(backend, pa, pb[j], rows, scalars, bias if bias is None else bias[j], plan):
-            dlogits = block.out.sub_(out[0, i, None]).exp_().mul_(by_total[i, None])
+            dlogits = block.out.sub_(log_total[i, None]).exp_().mul_(by_total[i, None])
             # One element a row, so a plain scatter does it, with no atomics.
             dlogits.scatter_(1, column[i], dlogits.gather(1, column[i]) + at_target[i])
             if spread is not None:

@@ -39,7 +39,7 @@ class _Product(torch.autograd.Function):
 def project(x: Tensor, features: Tensor | None, backend: str) -> Tensor:
     if features is None:
         return x
-    chosen = backend != backends.AUTO
+    chosen = backend != backends.AUTO or backends.choice.name != backends.FASTEST
     if under_transform() or (not chosen and is_ordinary(x, features) and x.numel() * len(features) < SMALL):
         return F.linear(x, features)
     flat = _Product.apply(x.reshape(-1, x.shape[-1]), features, pin_backend(backend, x.device))

@@ -1,0 +1,108 @@
+import pytest
+import torch
+
+import reference
+import tversky_kernels as tk
+from tests.judge import KINDS, OPTIONS, differentiate, label, problem, quarters
+
+
+def targets(n, m):
+    target = torch.randint(m, (n,))
+    target[::4], target[1], target[2] = -100, 0, m - 1
+    return target
+
+
+def run(module, inputs, target, **options):
+    """The inputs end with the bias."""
+    return differentiate(lambda *x: module.cross_entropy(*x[:3], target, *x[3:6], bias=x[6], **options), inputs)
+
+
+def assert_loss_agrees(inputs, target, **options):
+    got, expected = (run(module, inputs, target, **options) for module in (tk, reference))
+    torch.testing.assert_close(got, expected, rtol=1e-10, atol=1e-10, equal_nan=True)
+
+
+@pytest.mark.parametrize("options", OPTIONS, ids=label)
+def test_every_option(options):
+    assert_loss_agrees([*problem(), quarters(7)], targets(9, 7), scale=0.3, **options)
+
+
+@pytest.mark.parametrize("options", KINDS, ids=label)
+def test_across_blocks(small_blocks, options):
+    inputs, extras = [*problem(18, 4, 6, 30), quarters(30)], {"label_smoothing": 0.1, "straight_through": True}
+    assert_loss_agrees(inputs, targets(18, 30), reduction="none", scale=0.7, **extras, **options)
+
+
+@pytest.mark.parametrize("reduction", ["mean", "sum", "none"])
+@pytest.mark.parametrize("extras", [{}, {"label_smoothing": 0.2}, {"z_loss": 0.1}], ids=label)
+@pytest.mark.parametrize("weighted", [False, True])
+def test_loss_options(reduction, extras, weighted):
+    inputs, weight = [quarters(2, 4, 6), *problem()[1:], None], quarters(7).abs() if weighted else None
+    target = torch.randint(7, (2, 4))
+    assert_loss_agrees(
+        inputs, target, class_weight=weight, ignore_index=int(target[0, 0]), reduction=reduction, **extras
+    )
+
+
+@pytest.mark.parametrize("reduction", ["mean", "sum", "none"])
+@pytest.mark.parametrize("rows", [0, 3])
+def test_no_target_counts(backend, reduction, rows):
+    assert_loss_agrees([*problem(n=rows), quarters(7)], torch.full((rows,), -100), reduction=reduction)
+
+
+def test_no_bank_and_a_frozen_input(small_blocks):
+    a, b, target = quarters(18, 5), quarters(30, 5).requires_grad_(), targets(18, 30)
+    got, expected = (torch.autograd.grad(m.cross_entropy(a, b, None, target), b) for m in (tk, reference))
+    torch.testing.assert_close(got, expected)
+
+
+def test_huge_logits_and_masked_classes(small_blocks):
+    bias = quarters(40)
+    bias[:25] = -torch.inf
+    assert_loss_agrees([*problem(18, 4, 6, 40), bias], torch.randint(25, 40, (18,)), scale=500.0)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=label)
+def test_as_accurate_as_the_plain_formulas(small_blocks, dtype):
+    inputs, target = [*problem(18, 6, 20, 40, dtype), quarters(40, dtype=dtype)], targets(18, 40)
+    options = {"reduction": "none", "scale": 0.25}
+    got, plain = (run(module, inputs, target, **options) for module in (tk, reference))
+    exact = run(reference, [x.double() for x in inputs], target, **options)
+    for index in 0, 1, 2, 3, 7:
+        error, rival = ((result[index] - exact[index]).abs().max() for result in (got, plain))
+        assert got[index].dtype == dtype
+        assert error <= 2 * rival + 40**0.5 * torch.finfo(torch.float32).eps * exact[index].abs().max()
+
+
+def test_autocast_gives_a_float32_loss():
+    layer, x, target = tk.TverskyProjection(6, 7, 19), torch.randn(9, 6), targets(9, 7)
+    with torch.autocast("cpu", torch.bfloat16):
+        loss = layer(x, target=target)
+    low = x.bfloat16(), layer.weight.bfloat16(), layer.features.bfloat16()
+    assert loss.dtype == torch.float32
+    assert loss.bfloat16() == tk.cross_entropy(*low, target, *layer.scalars(), scale=layer.scale)
+
+
+def test_prototypes_are_projected_once(small_blocks, backend, monkeypatch):
+    kind, projected = type(tk.backends.get(backend, torch.empty(0).device)), []
+    project = kind.project
+    monkeypatch.setattr(kind, "project", lambda self, x, bank: projected.append(len(x)) or project(self, x, bank))
+    run(tk, [*problem(18, 4, 6, 30), None], targets(18, 30))
+    assert projected == [18, 30]
+
+
+@pytest.mark.parametrize(
+    ("target", "options", "error", "message"),
+    [
+        ([0, 7], {}, IndexError, "target 7 is out of bounds for 7 classes"),
+        ([0, -1], {}, IndexError, "target -1 is out of bounds"),
+        ([0.0, 1.0], {}, TypeError, "integer class indices"),
+        ([0], {}, ValueError, r"target must be \[2\]"),
+        ([0, 1], {"reduction": "max"}, ValueError, "reduction must be one of"),
+        ([0, 1], {"label_smoothing": 2}, ValueError, "label_smoothing"),
+        ([0, 1], {"class_weight": torch.ones(3)}, ValueError, r"class_weight must be \[7\]"),
+    ],
+)
+def test_bad_input_is_named(target, options, error, message):
+    with pytest.raises(error, match=message):
+        tk.cross_entropy(*problem(n=2)[:3], torch.tensor(target), **options)
