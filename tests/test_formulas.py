@@ -87,7 +87,8 @@ def test_paired(path, options):
 
 
 def test_paired_broadcasts(backend):
-    assert_agrees("paired_similarity", [quarters(3, 1, 6), quarters(4, 6), *problem()[2:]], normalize=True)
+    a, b = torch.randn(3, 1, 6).double(), torch.randn(4, 6).double()
+    assert_agrees("paired_similarity", [a, b, *problem()[2:]], normalize=True)
 
 
 @pytest.mark.parametrize("leading", [(), (2, 3)])

@@ -4,10 +4,12 @@ import json
 from functools import cache
 
 import pytest
+import torch
 
 from tests.test_processes import python
 
 pytest.importorskip("triton")
+tiling = pytest.importorskip("tversky_kernels.backends.triton.matmul").tiling
 cross_compile = pytest.importorskip("tests.cross_compile")
 
 # Kernels without products or shared memory come out alike on every card, so one card compiles every case.
@@ -75,15 +77,12 @@ class TestHopper:
         assert [x["kernel"] for x in launches(90) if x["case"] == "small forward"] == ["single_pass_kernel"]
 
     def test_new_lengths_compile_a_bounded_number_of_variants(self):
-        assert len([x for x in launches(90) if x["case"] == "many lengths"]) <= 3
+        # Triton tells apart lengths of 1, multiples of 16 and the rest, and whether the pairs are a multiple of 16.
+        assert len([x for x in launches(90) if x["case"] == "many lengths"]) <= 3 * 2
 
 
 @pytest.mark.parametrize("itemsize", [2, 4, 8])
 def test_tiles_fit_in_64_kib(itemsize):
-    import torch
-
-    from tversky_kernels.backends.triton.matmul import tiling
-
     x = torch.empty(8192, 1024, dtype={2: torch.bfloat16, 4: torch.float32, 8: torch.float64}[itemsize], device="meta")
     tile = tiling(x, x, cross_compile.Hardware(64 << 10, 40))
     assert tile.stages >= 2 and tile.stages * (tile.rows + tile.columns) * tile.depth * itemsize <= 64 << 10

@@ -23,7 +23,7 @@ def assert_loss_agrees(inputs, target, **options):
 
 
 @pytest.mark.parametrize("options", OPTIONS, ids=label)
-def test_every_option(options):
+def test_every_option(logits, options):
     assert_loss_agrees([*problem(), quarters(7)], targets(9, 7), scale=0.3, **options)
 
 
@@ -36,7 +36,7 @@ def test_across_blocks(small_blocks, options):
 @pytest.mark.parametrize("reduction", ["mean", "sum", "none"])
 @pytest.mark.parametrize("extras", [{}, {"label_smoothing": 0.2}, {"z_loss": 0.1}], ids=label)
 @pytest.mark.parametrize("weighted", [False, True])
-def test_loss_options(reduction, extras, weighted):
+def test_loss_options(logits, reduction, extras, weighted):
     inputs, weight = [quarters(2, 4, 6), *problem()[1:], None], quarters(7).abs() if weighted else None
     target = torch.randint(7, (2, 4))
     assert_loss_agrees(
@@ -46,7 +46,7 @@ def test_loss_options(reduction, extras, weighted):
 
 @pytest.mark.parametrize("reduction", ["mean", "sum", "none"])
 @pytest.mark.parametrize("rows", [0, 3])
-def test_no_target_counts(backend, reduction, rows):
+def test_no_target_counts(logits, backend, reduction, rows):
     assert_loss_agrees([*problem(n=rows), quarters(7)], torch.full((rows,), -100), reduction=reduction)
 
 
@@ -74,7 +74,7 @@ def test_as_accurate_as_the_plain_formulas(small_blocks, dtype):
         assert error <= 2 * rival + 40**0.5 * torch.finfo(torch.float32).eps * exact[index].abs().max()
 
 
-def test_autocast_gives_a_float32_loss():
+def test_autocast_gives_a_float32_loss(logits):
     layer, x, target = tk.TverskyProjection(6, 7, 19), torch.randn(9, 6), targets(9, 7)
     with torch.autocast("cpu", torch.bfloat16):
         loss = layer(x, target=target)
@@ -94,8 +94,8 @@ def test_prototypes_are_projected_once(small_blocks, backend, monkeypatch):
 @pytest.mark.parametrize(
     ("target", "options", "error", "message"),
     [
-        ([0, 7], {}, IndexError, "target 7 is out of bounds for 7 classes"),
-        ([0, -1], {}, IndexError, "target -1 is out of bounds"),
+        ([0, 7], {}, IndexError, "Target 7 is out of bounds"),
+        ([0, -1], {}, IndexError, "Target -1 is out of bounds"),
         ([0.0, 1.0], {}, TypeError, "integer class indices"),
         ([0], {}, ValueError, r"target must be \[2\]"),
         ([0, 1], {"reduction": "max"}, ValueError, "reduction must be one of"),
@@ -103,6 +103,6 @@ def test_prototypes_are_projected_once(small_blocks, backend, monkeypatch):
         ([0, 1], {"class_weight": torch.ones(3)}, ValueError, r"class_weight must be \[7\]"),
     ],
 )
-def test_bad_input_is_named(target, options, error, message):
+def test_bad_input_is_named(logits, target, options, error, message):
     with pytest.raises(error, match=message):
         tk.cross_entropy(*problem(n=2)[:3], torch.tensor(target), **options)

@@ -25,7 +25,8 @@ def fresh_compiler():
 
 
 @pytest.mark.parametrize("name", ["similarity", "paired_similarity", "measures", "salience", "topk", "cross_entropy"])
-def test_public_ops_pass_opcheck(name):
+def test_public_ops_pass_opcheck(name, monkeypatch):
+    monkeypatch.setattr("tversky_kernels.ops.loss.FEW_LOGITS", -1)
     a, b, features, *scalars = (x.requires_grad_() for x in problem(n=7, dtype=torch.float32))
     arguments = {
         "measures": (a, b, features),
@@ -133,7 +134,7 @@ def test_vmap(model, mapped):
 
 
 @pytest.mark.parametrize("fused", [False, True])
-def test_per_sample_gradients(fused):
+def test_per_sample_gradients(logits, fused):
     layer, x, target = tk.TverskyProjection(6, 7, 19, bias=True), torch.randn(4, 6), torch.arange(4)
 
     def loss(parameters, x, target):
@@ -148,7 +149,7 @@ def test_per_sample_gradients(fused):
 
 
 @pytest.mark.parametrize("fused", [False, True])
-def test_a_second_derivative_raises(fused):
+def test_a_second_derivative_raises(logits, fused):
     a, b, features = problem(n=7)[:3]
 
     def total(a):
@@ -198,7 +199,7 @@ def test_a_named_backend_runs_or_raises():
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 @pytest.mark.parametrize("sizes", [(36, 10, 20), (512, 2048, 512)])
-def test_cuda_graphs(sizes):
+def test_cuda_graphs(logits, sizes):
     layer, x = tk.TverskyProjection(*sizes, device="cuda"), quarters(64, sizes[0], dtype=torch.float32).cuda()
     target = torch.randint(10, (64,), device="cuda")
 

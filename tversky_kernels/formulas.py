@@ -1,7 +1,7 @@
 """Every elementwise formula of the model and its derivative, once, for all backends.
 
 The functions run on tensors as they stand. `translate` compiles the same source for Numba and for Triton, so
-they use only arithmetic, the primitives imported below, and `if` on integer codes, with one `return` at the end.
+they use only arithmetic, the primitives named below, and `if` on integer codes, with one `return` at the end.
 
 Names: p is a projection x·f. For a pair of objects with strengths a and b,
     core      the intersection's own sum: Σ a·b, Σ √(a·b) or the softmin sum
@@ -14,10 +14,14 @@ from collections.abc import Callable
 from types import FunctionType, ModuleType
 from typing import Any, TypeAlias
 
-from torch import exp, log, minimum, relu, sqrt, where
+import torch
 
 Values: TypeAlias = Any  # a PyTorch tensor, a Numba tile, a Triton block, or a number
 Code: TypeAlias = int
+
+_PRIMITIVES: Any = torch.exp, torch.log, torch.minimum, torch.relu, torch.sqrt, torch.where
+# `minimum` only meets values that are not negative, and `log` only values from 1 to 2.
+exp, log, minimum, relu, sqrt, where = _PRIMITIVES
 
 # Operands: what a sum over features takes from one object.
 RAW, STRENGTH, ROOT, PRESENT, ABSENT, FOLDED_SHARED, FOLDED_ALONE, LEAST, SOFT_LEAST = range(9)

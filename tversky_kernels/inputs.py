@@ -37,7 +37,8 @@ def is_autocast(device: torch.device) -> bool:
 def as_objects(features: Tensor | None, normalize: bool, **objects: Tensor) -> list[Any]:
     """The named objects and then the bank: checked, normalised, and in autocast's dtype if it is on."""
     first_name, first = next(iter(objects.items()))
-    device, tensors = first.device, []
+    device = first.device
+    tensors: list[Any] = []
     autocast = torch.get_autocast_dtype(device.type) if is_autocast(device) else None
     if features is not None:
         if features.dim() != 2 or features.shape[0] == 0:

@@ -50,7 +50,7 @@ def forward_op(a: Tensor, b: Tensor, features: Tensor | None, *rest: Any) -> tup
     if len(a) == 0 or len(b) == 0:
         return out, *(p.zero_() for p in _fake_forward(a, b, features)[1:])
     pa, pb = backend.project(a, features), backend.project(b, features)
-    rows, columns = blocks(len(a), *pb.shape, backend.block_scores)
+    rows, columns = blocks(len(a), len(b), pb.shape[1], backend.block_scores)
     for j in columns:
         column, inside = _in_block(target, j)
         for i, block in _column(
@@ -98,7 +98,7 @@ def backward_op(grad: Tensor, a: Tensor, b: Tensor, features: Tensor | None, *re
     dpa = torch.zeros_like(pa, dtype=grad.dtype) if inner.a else None
     db = backend.empty(b.shape, b.dtype, b.device) if needs.b else None
     dbias, dfeatures, dscalars = grad.new_zeros(len(b) if needs_bias else 0), None, None
-    rows, columns = blocks(len(a), *pb.shape, backend.block_scores)
+    rows, columns = blocks(len(a), len(b), pb.shape[1], backend.block_scores)
     for j in columns:
         (column, inside), dpb = _in_block(target, j), None
         at_target = torch.where(inside, by_picked, 0).unsqueeze(1)

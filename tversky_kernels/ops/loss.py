@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from tversky_kernels.backends import AUTO
@@ -12,22 +13,26 @@ from tversky_kernels.inputs import as_objects, check_per_class, check_scalars, i
 from tversky_kernels.ops.library import SCALARS, kernel_op, public_op
 from tversky_kernels.ops.logits import logit_sums
 from tversky_kernels.ops.public import BACKEND, OBJECTS, OPTIONS
+from tversky_kernels.ops.scores import scores
 from tversky_kernels.plan import check_choice, check_options, make_plan
+
+# So few logits are less than one block, and keeping them is faster than computing them twice.
+FEW_LOGITS = 1 << 20
 
 
 @kernel_op(
     "_class_indices(Tensor target, SymInt classes, int ignore_index) -> Tensor",
-    lambda target, *_: target.new_empty(target.shape, dtype=torch.int64),
+    lambda target, *_: target.new_empty(target.shape),
 )
 def class_indices(target: Tensor, classes: int, ignore_index: int) -> Tensor:
     """The targets, with −1 for ignored ones. As in `F.cross_entropy`, a GPU asserts where a CPU raises."""
-    target = target.long().contiguous()
+    target = target.contiguous()
     ignored = target == ignore_index
     valid = ignored | ((target >= 0) & (target < classes))
     if target.is_cuda:
         torch._assert_async(valid.all(), "a target is out of bounds")
     elif not valid.all():
-        raise IndexError(f"target {int(target[~valid][0])} is out of bounds for {classes} classes")
+        raise IndexError(f"Target {int(target[~valid][0])} is out of bounds for {classes} classes")
     return target.masked_fill(ignored, -1)
 
 
@@ -73,24 +78,40 @@ def cross_entropy(
     if class_weight is not None and class_weight.requires_grad and torch.is_grad_enabled():
         raise ValueError("class_weight gets no gradient, as in F.cross_entropy: detach it")
 
-    labels = class_indices(target.reshape(-1), classes, ignore_index)
-    counted = labels >= 0
-    weights = a.new_ones(classes, dtype=wide) if class_weight is None else class_weight.to(wide)
     plan = make_plan(intersection, difference, model, smoothing, scale, straight_through)
-    rows, bias, spread = a.reshape(-1, a.shape[-1]), bias if bias is None else bias.to(wide), weights / classes
-    log_total, picked, weighted = sums_of(
-        rows, b, features, (theta, alpha, beta), bias, labels, spread if label_smoothing else None, plan, backend
-    )
+    rows, labels = a.reshape(-1, a.shape[-1]), target.reshape(-1).long()
+    bias, class_weight = (None if vector is None else vector.to(wide) for vector in (bias, class_weight))
+    inputs, count = (rows, b, features, (theta, alpha, beta), bias), rows.shape[0] * classes
+    # A symbolic count would tie a compiled graph to one side of the limit.
+    if sums_of is logit_sums and not z_loss and isinstance(count, int) and count <= FEW_LOGITS:
+        logits = scores(*inputs, plan, backend).to(wide)
+        loss = F.cross_entropy(
+            logits,
+            labels,
+            class_weight,
+            ignore_index=ignore_index,
+            reduction=reduction,
+            label_smoothing=label_smoothing,
+        )
+    else:
+        labels = class_indices(labels, classes, ignore_index)
+        weights = a.new_ones(classes, dtype=wide) if class_weight is None else class_weight
+        sums = sums_of(*inputs, labels, weights / classes if label_smoothing else None, plan, backend)
+        loss = _from_sums(sums, labels, weights, label_smoothing, z_loss, reduction)
+    loss = loss.view(target.shape) if reduction == "none" else loss
+    return loss if is_autocast(a.device) else loss.to(a.dtype)
 
+
+def _from_sums(
+    sums: Any, labels: Tensor, weights: Tensor, label_smoothing: float, z_loss: float, reduction: str
+) -> Tensor:
+    (log_total, picked, weighted), counted = sums, labels >= 0
     own_weight = torch.where(counted, weights[labels], 0)
     losses = own_weight * (log_total - picked)
     if label_smoothing:
-        losses = (1 - label_smoothing) * losses + label_smoothing * (spread.sum() * log_total - weighted)
+        losses = (1 - label_smoothing) * losses + label_smoothing * (weights.mean() * log_total - weighted)
     loss = _reduce(losses, counted, own_weight, reduction)
-    if z_loss:
-        loss = loss + z_loss * _reduce(log_total.square(), counted, counted, reduction)
-    loss = loss.view(target.shape) if reduction == "none" else loss
-    return loss if is_autocast(a.device) else loss.to(a.dtype)
+    return loss + z_loss * _reduce(log_total.square(), counted, counted, reduction) if z_loss else loss
 
 
 def _reduce(losses: Tensor, counted: Tensor, weights: Tensor, reduction: str) -> Tensor:

@@ -129,7 +129,7 @@ class _Scores(torch.autograd.Function):
 
     @staticmethod
     def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
-        ctx.plan, ctx.backend, ctx.direct = *inputs[7:], False
+        ctx.plan, ctx.backend, ctx.direct = inputs[7], inputs[8], False
         ctx.save_for_backward(*inputs[:6], *output[1:])
         ctx.mark_non_differentiable(*output[1:])
         ctx.set_materialize_grads(False)

@@ -41,7 +41,7 @@ _VERSION = hashlib.sha256(b"".join(path.read_bytes() for path in _SOURCES)).hexd
 
 _openmp = ctypes.CDLL(torch._C.__file__)
 _THREADED = hasattr(_openmp, "GOMP_parallel")
-_QUERIES = (0, 0, 0)
+_QUERIES: tuple[Any, ...] = (0, 0, 0)
 if _THREADED:
     _openmp.GOMP_parallel.argtypes = ctypes.c_void_p, ctypes.c_char_p, ctypes.c_uint, ctypes.c_uint
     _functions = _openmp.omp_get_thread_num, _openmp.omp_get_num_threads, _openmp.GOMP_barrier

@@ -27,7 +27,7 @@ def _plane(stack: Pointer, index: Block, inside: Block, pairs: Size, PLANE: tl.c
 def _six_sums(sums: Pointer, index: Block, inside: Block, pairs: Size, SLOTS: tl.constexpr) -> tuple[Block, ...]:
     six = ()
     for place in tl.static_range(6):
-        six = six + (_plane(sums, index, inside, pairs, SLOTS[place]),)  # noqa: RUF005
+        six = six + (_plane(sums, index, inside, pairs, SLOTS[place]),)  # type: ignore[assignment]  # noqa: RUF005
     return six
 
 

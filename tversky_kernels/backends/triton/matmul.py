@@ -57,7 +57,7 @@ def matmul_kernel(
 
     total *= tl.full((), scale, WIDE)
     if bias is not None:
-        total += tl.load(bias + j, (j < m) & (start == 0), 0.0).to(WIDE)[None, :]
+        total += tl.load(bias + j, j < tl.where(start == 0, m, 0), 0.0).to(WIDE)[None, :]
     store(out + plane * n * m, i, j, n, m, total)
 
 
@@ -74,7 +74,7 @@ def tiling(x: Tensor, y: Tensor, hardware: Hardware) -> Tiling:
     (n, inner), m, itemsize = x.shape[-2:], y.shape[-2], max(x.itemsize, y.itemsize)
     aligned = all(size % 16 == 0 for size in (*_long_strides(x), *_long_strides(y), inner))
     rows, columns = {2: (128, 256 if aligned else 64), 4: (128 if aligned else 64, 64), 8: (64, 32)}[itemsize]
-    rows, columns, depth = fit(n, 16, rows), fit(m, 16, columns), (128 if aligned else 64) // min(itemsize, 4)
+    rows, columns, depth = fit(n, 16, rows), fit(m, 16, columns), 16 if itemsize > 2 else 64 if aligned else 32
     while max(rows, columns) > 64 and (
         batch_of(x) * tiles((n, rows), (m, columns)) < hardware.processors
         or 3 * (rows + columns) * depth * itemsize > hardware.shared_bytes
