@@ -105,6 +105,18 @@ def test_scalars_and_weights_get_gradients(backend, weighted):
     torch.testing.assert_close(got, expected)
 
 
+def test_autocast_does_not_round_the_counts(backend):
+    u = vectors(3, 2048, 0.7)
+    with torch.autocast(u.device.type):
+        assert binary.search(u, u, 1.0, **TANIMOTO).values.tolist() == [1, 1, 1]
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+def test_inside_compile_and_func_grad():
+    assert torch.compile(lambda u: binary.similarity(u, V, 2, 1, 1) + 1, backend="eager")(torch.tensor(U)) == 2
+    assert torch.func.grad(lambda theta: binary.similarity(U, V, theta))(torch.tensor(1.0)) == 2
+
+
 def assert_searches_agree(u, v, k, scalars, **options):
     scores = reference.similarity(u, v, *scalars, **options)
     for got, expected in zip(binary.topk(u, v, k, *scalars, **options), best(scores.float(), k), strict=True):

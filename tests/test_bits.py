@@ -58,7 +58,7 @@ def test_bit_order(packed):
 @pytest.mark.parametrize("length", [1, 63, 65, 167, 881])
 @pytest.mark.parametrize("bitorder", ["little", "big"])
 def test_padding_bits_never_count(length, bitorder):
-    bits = binary.from_bytes([b"\xff" * 111], length, bitorder)
+    bits = binary.from_bytes([b"\xff" * 111], np.uint32(length), bitorder)
     assert bits.counts.tolist() == [length]
     assert binary.similarity(bits, bits).item() == length
 

@@ -140,6 +140,13 @@ def test_the_output_can_be_changed_in_place(path):
     torch.testing.assert_close(got, expected)
 
 
+def test_tensors_whose_memory_does_not_hold_their_values(backend):
+    a, b, features = problem()[:3]
+    torch.testing.assert_close(tk.similarity(torch._neg_view(a), b, features), reference.similarity(-a, b, features))
+    _, *gradients = differentiate(lambda *x: tk.similarity(*x).sgn(), [a, b, features])  # an unallocated zero gradient
+    assert not any(gradient.any() for gradient in gradients)
+
+
 def test_no_stale_memory_is_read(path):
     torch.use_deterministic_algorithms(True, warn_only=True)  # fills `empty` with NaN
     try:
@@ -187,6 +194,8 @@ X = torch.ones(3, 4)
         (lambda: tk.similarity(X, X, X, model="measures"), ValueError, "model must be one of"),
         (lambda: tk.measures(X, X, X, difference="substractmatch"), ValueError, "'subtractmatch'.*'pooled_subtr"),
         (lambda: tk.paired_similarity(X, X[:2], X), ValueError, "must broadcast"),
+        (lambda: tk.similarity(X, X, X, bias=[1, 2, 3]), TypeError, "bias must be a tensor"),
+        (lambda: tk.topk(X, X, X, 2.0), TypeError, "k must be an integer"),
         (lambda: tk.salience(X, X.T), ValueError, "features has width 3, but x has width 4"),
         (lambda: tk.use_backend("gpu").__enter__(), ValueError, "backend must be one of"),
     ],

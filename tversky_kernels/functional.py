@@ -52,7 +52,8 @@ def _call(op: Callable[..., Any], *args: Any, **options: Any) -> Any:
     if not torch.compiler.is_compiling():
         return op(*args, **options)
     # `torch.compile` guards on the choice, and gives it to both passes. An exported program makes its own.
-    backend = backends.AUTO if torch.compiler.is_exporting() else backends.choice.name
+    # The flag, because PyTorch 2.11's compiler reads `is_exporting()` as always true.
+    backend = backends.AUTO if torch.compiler._is_exporting_flag else backends.choice.name
     return getattr(torch.ops.tversky_kernels, op.__name__)(*args, **options, backend=backend)
 
 

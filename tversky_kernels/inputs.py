@@ -1,6 +1,6 @@
 """Checking what users pass, and bringing it to the form that the ops take."""
 
-from numbers import Real
+from numbers import Integral, Real
 from typing import Any
 
 import torch
@@ -27,11 +27,8 @@ def check_floating(name: str, tensor: Tensor, device: torch.device) -> None:
 
 
 def is_autocast(device: torch.device) -> bool:
-    return (
-        (torch._C._is_any_autocast_enabled() or device.type == "mps")
-        and torch.amp.is_autocast_available(device.type)
-        and torch.is_autocast_enabled(device.type)
-    )
+    kind = device.type
+    return torch._C._is_autocast_available(kind) and torch.is_autocast_enabled(kind)
 
 
 def as_objects(features: Tensor | None, normalize: bool, **objects: Tensor) -> list[Any]:
@@ -88,6 +85,7 @@ def check_scalars(scalars: Scalars, device: torch.device) -> None:
 
 def check_per_class(name: str, vector: Tensor | None, classes: int, device: torch.device) -> None:
     if vector is not None:
+        check_tensor(name, vector)
         check_floating(name, vector, device)
         if vector.shape != (classes,):
             raise ValueError(f"{name} must be [{classes}], one value for each row of b; got {list(vector.shape)}")
@@ -105,5 +103,7 @@ def as_matrices(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor, tuple[int, ...]]:
 
 
 def check_k(k: int, targets: int) -> None:
+    if not isinstance(k, (Integral, torch.SymInt)):
+        raise TypeError(f"k must be an integer; got {type(k).__name__}")
     if not 0 <= k <= targets:
         raise ValueError(f"k must be from 0 to the number of targets, {targets}; got {k}")

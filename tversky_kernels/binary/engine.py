@@ -3,10 +3,10 @@
 Every engine computes a score in float64 and rounds it once. Both sides are non-empty rows of `Bits`.
 """
 
-from collections.abc import Iterator
-from functools import cache
+from collections.abc import Callable, Iterator
+from functools import cache, wraps
 from importlib import import_module
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, ParamSpec, TypeVar
 
 import torch
 from torch import Tensor
@@ -15,6 +15,10 @@ from tversky_kernels import backends, formulas
 from tversky_kernels.backends.base import Backend
 from tversky_kernels.binary.bits import Bits
 from tversky_kernels.ops.blocks import blocks
+from tversky_kernels.ops.library import under_transform
+
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
 
 
 class Weighting(NamedTuple):
@@ -100,8 +104,22 @@ class Engine:
         return torch.cat(pairs), torch.cat(values)
 
 
+def untraced(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+    """Keep autocast, which would round the counts, and `torch.compile` out of a public function."""
+
+    @wraps(function)
+    def run(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
+        if torch.compiler.is_compiling():
+            return torch.compiler.disable(run)(*args, **kwargs)
+        with torch._C._DisableAutocast():
+            return function(*args, **kwargs)
+
+    return run
+
+
 def engine_for(device: torch.device) -> Engine:
-    return _load(backends.backend_for(device), device)
+    # Under `torch.func`, even new tensors are wrappers with no memory for a kernel to read.
+    return _load("torch" if under_transform() else backends.backend_for(device), device)
 
 
 @cache

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from tversky_kernels import formulas
 from tversky_kernels.binary.bits import Bits
-from tversky_kernels.binary.engine import COMMON, Weighting, engine_for, measures_of, weighted_measures
+from tversky_kernels.binary.engine import COMMON, Weighting, engine_for, measures_of, untraced, weighted_measures
 from tversky_kernels.binary.packing import pack
 from tversky_kernels.functional import TopK
 from tversky_kernels.inputs import Scalar, check_k
@@ -30,6 +30,7 @@ class Hits(NamedTuple):
     values: Tensor
 
 
+@untraced
 def similarity(
     u: Any,
     v: Any,
@@ -56,6 +57,7 @@ def similarity(
     return formulas.score(measured, weighting.model, theta, alpha, beta, 0.0).float().view(shape)
 
 
+@untraced
 @torch.no_grad()
 def topk(
     u: Any,
@@ -78,6 +80,7 @@ def topk(
     return TopK(values.reshape(shape), indices.reshape(shape))
 
 
+@untraced
 @torch.no_grad()
 def search(
     u: Any,

@@ -1,5 +1,6 @@
 """From users' arrays to `Bits`, a few rows at a time, so that a memory-mapped file is never held twice."""
 
+import operator
 from collections.abc import Callable
 from math import prod
 from typing import Any, Literal
@@ -9,7 +10,7 @@ import torch
 from torch import Tensor
 
 from tversky_kernels.binary.bits import WORD_BITS, Bits
-from tversky_kernels.binary.engine import engine_for
+from tversky_kernels.binary.engine import engine_for, untraced
 from tversky_kernels.ops.blocks import slices
 from tversky_kernels.plan import check_choice
 
@@ -18,6 +19,7 @@ CHUNK_ELEMENTS = 1 << 20
 _GATHER_BITS = 0x0102040810204080
 
 
+@untraced
 def pack(x: Any) -> Bits:
     """Pack 0/1 or bool values [..., positions] from a tensor, a NumPy array or a list."""
     if isinstance(x, Bits):
@@ -34,12 +36,13 @@ def pack(x: Any) -> Bits:
                 "For bytes that hold eight positions each, use from_bytes"
             )
         padded = out.new_zeros((len(out), 8 * out.shape[1]))
-        padded[:, :n_bits] = torch.as_tensor(ones)
+        padded[:, :n_bits] = torch.as_tensor(ones, device=out.device)
         out.copy_(padded.view(torch.int64) * _GATHER_BITS >> 56)
 
     return _fill(x, n_bits, write)
 
 
+@untraced
 def from_bytes(packed: Any, n_bits: int | None = None, bitorder: Literal["little", "big"] = "little") -> Bits:
     """Copy uint8 values [..., bytes] that hold eight positions each. Positions from `n_bits` on are dropped.
 
@@ -49,7 +52,7 @@ def from_bytes(packed: Any, n_bits: int | None = None, bitorder: Literal["little
     packed = _as_array(_with_bytes_as_arrays(packed))
     if packed.dtype != (torch.uint8 if isinstance(packed, Tensor) else np.uint8):
         raise TypeError(f"packed must be uint8; got {packed.dtype}")
-    length = 8 * packed.shape[-1] if n_bits is None else n_bits
+    length = 8 * packed.shape[-1] if n_bits is None else operator.index(n_bits)
     if not 1 <= length <= 8 * packed.shape[-1]:
         raise ValueError(f"n_bits must be from 1 to {8 * packed.shape[-1]}, the bits in a row; got {n_bits}")
     used = -(-length // 8)

@@ -21,7 +21,10 @@ under_transform = torch._C._are_functorch_transforms_active
 
 
 def kernel_op(schema: str, fake: Callable[..., Any], vmap: Callable[..., Any] | None = None) -> Callable[..., Any]:
-    """Register a function as an op that runs a backend. Compilers treat it as opaque, and it has no autograd."""
+    """Register a function as an op that runs a backend. Compilers treat it as opaque.
+
+    It is private: it has no autograd, and trusts that a public op has checked its arguments.
+    """
 
     def register(function: Callable[..., Any]) -> Any:
         def run(*args: Any) -> Any:
@@ -53,6 +56,8 @@ def public_op(schema: str) -> Callable[[Callable[..., Any]], Any]:
 
 def vmap_by_loop(op: Any, info: Any, axes: tuple[Any, ...], *args: Any) -> tuple[Any, Any]:
     """One call for each entry. Gradients of shared tensors must stay apart, so entries cannot become a batch."""
+    if info.batch_size == 0:
+        raise ValueError("vmap over an empty batch is not supported")
     results = [
         op(*(arg.select(axis, index) if isinstance(axis, int) else arg for arg, axis in zip(args, axes, strict=True)))
         for index in range(info.batch_size)
@@ -62,10 +67,15 @@ def vmap_by_loop(op: Any, info: Any, axes: tuple[Any, ...], *args: Any) -> tuple
     return tuple(map(torch.stack, zip(*results, strict=True))), (0,) * len(results[0])
 
 
+def _is_lazy(tensor: Tensor) -> bool:
+    """Its memory does not hold its values until the dispatcher writes them out."""
+    return tensor._is_zerotensor() or tensor.is_neg()
+
+
 def is_ordinary(*tensors: Tensor | None) -> bool:
     """Whether nothing traces or transforms this call, so that a backend may run without the dispatcher's cost."""
     for tensor in tensors:
-        if tensor is not None and (_is_subclass_like(tensor) or tensor.is_meta):
+        if tensor is not None and (_is_subclass_like(tensor) or tensor.is_meta or _is_lazy(tensor)):
             return False
     return not (under_transform() or torch._C._is_tracing())
 

@@ -1,6 +1,7 @@
 """What every launch needs to know about the card and the dtype."""
 
 from contextlib import AbstractContextManager, nullcontext
+from functools import cache
 from typing import Any, NamedTuple
 
 import torch
@@ -26,8 +27,15 @@ def hardware_of(device: torch.device) -> Hardware:
 def launch(kernel: Any, programs: int, first: Tensor, *args: Any, **constants: Any) -> None:
     """Triton launches on the current GPU, which need not be the tensors'."""
     guard: AbstractContextManager[Any] = torch.cuda.device(first.device) if first.is_cuda else nullcontext()
+    constants = {name: _wrapped(value) if isinstance(value, tuple) else value for name, value in constants.items()}
     with guard:
         kernel[(programs,)](first, *args, enable_fp_fusion=True, **constants)
+
+
+@cache
+def _wrapped(values: tuple[Any, ...]) -> tuple[Any, ...]:
+    """Triton 3.6 does not treat the items of a constant tuple as constants."""
+    return tuple(_wrapped(value) if isinstance(value, tuple) else tl.constexpr(value) for value in values)
 
 
 def tiles(*sizes_and_tiles: tuple[int, int]) -> int:

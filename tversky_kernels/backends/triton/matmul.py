@@ -73,7 +73,9 @@ def tiling(x: Tensor, y: Tensor, hardware: Hardware) -> Tiling:
     """The largest tile that still gives every processor work, and whose pipeline fits in shared memory."""
     (n, inner), m, itemsize = x.shape[-2:], y.shape[-2], max(x.itemsize, y.itemsize)
     aligned = all(size % 16 == 0 for size in (*_long_strides(x), *_long_strides(y), inner))
-    rows, columns = {2: (128, 256 if aligned else 64), 4: (128 if aligned else 64, 64), 8: (64, 32)}[itemsize]
+    # Before Hopper, with its larger shared memory, operands pass through registers and the widest tile spills.
+    widest = 256 if hardware.shared_bytes > 200 << 10 else 128
+    rows, columns = {2: (128, widest if aligned else 64), 4: (128 if aligned else 64, 64), 8: (64, 32)}[itemsize]
     rows, columns, depth = fit(n, 16, rows), fit(m, 16, columns), 16 if itemsize > 2 else 64 if aligned else 32
     while max(rows, columns) > 64 and (
         batch_of(x) * tiles((n, rows), (m, columns)) < hardware.processors

@@ -163,7 +163,7 @@ def forward(
     out = a.new_empty((*plan.output_axes, *pairs), dtype=dtype)
     sums = a.new_empty((len(plan.statistics), *pairs), dtype=accumulator(a.dtype)) if keep and not plan.folded else None
     pa, pb = (x.new_empty((*x.shape[:-1], count)) if keep and features is not None else None for x in (a, b))
-    tile = ROWS, 1 if paired else COLUMNS, DEPTH // 2 if plan.per_feature else DEPTH
+    tile = ROWS, 1 if paired else COLUMNS, DEPTH // 2 if plan.per_feature or a.itemsize == 8 else DEPTH
     launch(
         single_pass_kernel,
         batch * tiles((n, tile[0]), (m, tile[1])),
