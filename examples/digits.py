@@ -31,7 +31,7 @@ class PlainHead(nn.Module):
 
     def activate(self, x):
         projections = F.linear(x, self.head.features)
-        absent = (projections <= 0).float()
+        absent = (projections <= 0).to(x.dtype)
         if self.head.straight_through:
             temperature = projections.detach().square().mean(-1, keepdim=True).sqrt() / 2
             soft = torch.sigmoid(projections / temperature)

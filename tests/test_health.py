@@ -5,13 +5,12 @@ from torch import nn
 import tversky_kernels as tk
 from tests.test_explain import on_coordinates
 from tversky_kernels import diagnostics
-from tversky_kernels.diagnostics import health
 
 
 def test_counts_on_a_batch_worked_by_hand():
     a = torch.tensor([[1.0, 2, 0, 0], [1, -2, 0, 0], [3, 0, -1, 0]])
     b = torch.tensor([[0.0, 0, 0, -1], [0, 5, 0, 0], [0, -1, 0, 0]])
-    report = health(on_coordinates(4), a, b)
+    report = tk.health(on_coordinates(4), a, b)
     assert report.inputs.never_on.tolist() == [False, False, True, True]
     assert report.inputs.always_on.tolist() == [True, False, False, False]
     assert (report.inputs.density, report.inputs.strength) == pytest.approx((4 / 12, (20 / 12) ** 0.5))
@@ -27,14 +26,14 @@ def test_counts_on_a_batch_worked_by_hand():
 def test_fresh_layers_are_healthy(options):
     x = torch.randn(4, 50, 16)
     for layer in (tk.TverskyProjection(16, 20, 64, **options), tk.TverskySimilarity(16, 64, **options)):
-        report = health(layer, x)
+        report = tk.health(layer, x)
         assert report.inputs.objects == 200
         assert report.problems == []
         assert str(report).endswith("no problem found")
 
 
 def test_uniform_features_on_positive_inputs_are_always_on():
-    report = health(tk.TverskyProjection(16, 3, 64, init="uniform"), torch.rand(100, 16))
+    report = tk.health(tk.TverskyProjection(16, 3, 64, init="uniform"), torch.rand(100, 16))
     assert report.inputs.always_on.all()
     assert [problem.split(",")[0] for problem in report.problems] == [
         "100% of the features are never or always on in the inputs"
@@ -45,15 +44,15 @@ def test_ties_count_the_bias_and_do_not_depend_on_chunking(monkeypatch):
     monkeypatch.setattr(diagnostics, "PAIRS_AT_ONCE", 7)
     layer, x = tk.TverskyProjection(16, 2, 64, bias=True), torch.randn(20, 16)
     nn.init.zeros_(layer.weight)
-    assert health(layer, x).ties.tolist() == [True] * 20
+    assert tk.health(layer, x).ties.tolist() == [True] * 20
     nn.init.normal_(layer.bias)
-    assert health(layer, x).ties.tolist() == [False] * 20
+    assert tk.health(layer, x).ties.tolist() == [False] * 20
 
 
 def test_a_nan_is_reported():
     x = torch.randn(100, 16)
     x[7, 2] = torch.nan
-    report = health(tk.TverskyProjection(16, 3, 64), x)
+    report = tk.health(tk.TverskyProjection(16, 3, 64), x)
     assert report.not_finite.nonzero().tolist() == [[7]]
     assert report.problems == ["1 of the inputs have a NaN or infinite score"]
 
@@ -61,10 +60,10 @@ def test_a_nan_is_reported():
 def test_bad_input_is_named():
     layer, x = tk.TverskyProjection(16, 3, 64), torch.randn(5, 16)
     with pytest.raises(TypeError, match="got Linear"):
-        health(nn.Linear(16, 3), x)
+        tk.health(nn.Linear(16, 3), x)
     with pytest.raises(TypeError, match="takes no b"):
-        health(layer, x, x)
+        tk.health(layer, x, x)
     with pytest.raises(ValueError, match="empty batch"):
-        health(layer, x[:0])
+        tk.health(layer, x[:0])
     with pytest.raises(ValueError, match="width"):
-        health(layer, x[:, :3])
+        tk.health(layer, x[:, :3])
