@@ -165,6 +165,10 @@ def compare(pretrained, train, validation, held_out, seeds, length):
                 layer = logistic_regression(tuned_x, train, tuned_validation_x, validation)
             yield "end to end", name, evaluate(layer, *embed(encoder, held_out), held_out)
 
+        torch.manual_seed(seed)
+        layer = on_frozen(tk.TverskySimilarity(width, 1024), 150)
+        yield "end to end", "Tversky, retrieval", evaluate(layer, *embed(tune(layer, RETRIEVAL), held_out), held_out)
+
 
 def main(argv=None):
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
