@@ -32,7 +32,6 @@ from tversky_kernels.backends.cpu.tiles import INT32, INT64
 PARALLEL_WORK = 1 << 15
 
 _OPTIONS = {"error_model": "numpy", "_nrt": False}
-routine: Callable[..., Any] = register_jitable(**_OPTIONS)
 inlined: Callable[..., Any] = register_jitable(**_OPTIONS, forceinline=True)
 
 # Numba's cache only notices a change in the file of the function that it compiled.
@@ -49,6 +48,13 @@ if _THREADED:
 if hasattr(_openmp, "omp_pause_resource_all") and hasattr(os, "register_at_fork"):
     # A forked child would wait for ever on its parent's threads. Released, they restart on demand in both.
     os.register_at_fork(before=lambda: _openmp.omp_pause_resource_all(1))
+
+
+def routine(function: Any) -> Any:
+    # Cached code links by name, so closures of one function that were compiled in different processes would collide.
+    captured = (cell.cell_contents for cell in function.__closure__ or ())
+    function.__qualname__ += "".join(f"_{getattr(value, '__qualname__', value)}" for value in captured)
+    return register_jitable(**_OPTIONS)(function)
 
 
 class Team(NamedTuple):
