@@ -76,6 +76,17 @@ print(process.exitcode)
     assert python(CHECK + code) == "0\n"
 
 
+def test_kernels_cached_by_different_processes_work_together(tmp_path):
+    """Numba links cached code by name, and each process numbers its functions from the same start."""
+    code = """
+for name in {}:
+    inputs = problem()[:3]
+    torch.testing.assert_close(*(module.measures(*inputs, intersection=name)[0] for module in (tk, reference)))
+"""
+    for names in ["product"], ["min"], ["product", "min"]:
+        python(CHECK + code.format(names), NUMBA_CACHE_DIR=str(tmp_path))
+
+
 def test_importing_loads_no_compiler():
     code = "import sys, torch; had = set(sys.modules); import tversky_kernels; print(*set(sys.modules) - had)"
     assert not {"numba", "triton", "transformers", "matplotlib", "torch._dynamo"} & set(python(code).split())

@@ -31,6 +31,11 @@ IGNOREMATCH, SUBTRACTMATCH, POOLED_SUBTRACTMATCH = range(3)
 CONTRAST, RATIO, MEASURES, FOLDED = range(4)
 
 
+def below(a: Values, b: Values) -> Values:
+    """1 where a < b, ½ at a tie, and 0 elsewhere."""
+    return where(a < b, 1.0, where(a == b, 0.5, 0.0))
+
+
 def sigmoid(x: Values) -> Values:
     return 1.0 / (1.0 + exp(-x))
 
@@ -106,7 +111,7 @@ def feature_term_backward(grad: Values, a: Values, b: Values, kind: Code) -> Val
         weight = sigmoid(b - a)
         value = where(b > 0.0, grad, 0.0) * weight * (1.0 + (b - a) * (1.0 - weight))
     else:
-        value = where(a < b, grad, where(a == b, 0.5 * grad, 0.0))
+        value = grad * below(a, b)
     return value
 
 
@@ -201,11 +206,16 @@ def score_backward(
 def translate(
     compile_function: Callable[[FunctionType], Any], constant: Callable[[int], Any], primitives: dict[str, Any]
 ) -> Any:
-    """This module for another compiler: the same functions, calling `primitives` and each other's translations."""
+    """This module for another compiler: the same functions, calling `primitives` and each other's translations.
+
+    A primitive may also stand in for one of the functions.
+    """
     module = ModuleType(__name__)
     scope = vars(module)
     scope.update(primitives, __builtins__=__builtins__)
     for name, value in globals().items():
+        if name in primitives:
+            continue
         if isinstance(value, int):
             scope[name] = constant(value)
         elif isinstance(value, FunctionType) and value.__module__ == __name__ and value is not translate:

@@ -60,6 +60,16 @@ def add(total: Tensor | None, term: Tensor | None) -> Tensor | None:
     return total.add_(term)
 
 
+class _Operands(dict[int, Tensor]):
+    """One side's operands by kind, each made when first asked for."""
+
+    def __init__(self, backend: "Backend", p: Tensor, scalars: Scalars, plan: Plan) -> None:
+        self.make = lambda kind: backend.operands(p, (kind,), scalars, plan)
+
+    def __missing__(self, kind: int) -> Tensor:
+        return self.setdefault(kind, self.make(kind))
+
+
 class Backend(ABC):
     # How many scores the loss and top-k hold at a time.
     block_scores = 1 << 22
@@ -107,14 +117,16 @@ class Backend(ABC):
     ) -> tuple[Tensor, Tensor | None]:
         """The output in `dtype`, and the sums behind it, from projections."""
         if plan.folded:
-            left, right = self._factors(pa, pb, 0, scalars, plan)
-            return self.matmul(left, right, dtype, plan.scale, bias), None
+            left, right = zip(*plan.statistics[0], strict=True)
+            x, y = self.operands(pa, left, scalars, plan), self.operands(pb, right, scalars, plan)
+            return self.matmul(x, y, dtype, plan.scale, bias), None
         sums = self.empty((len(plan.statistics), *pairs_shape(pa, pb)), accumulator(pa.dtype), pa.device)
-        for slot, ((kind, _),) in enumerate(plan.statistics):
-            if kind in PER_FEATURE:
-                self.feature_sums(sums[slot], pa, pb, kind)
+        of_a, of_b = (_Operands(self, p, scalars, plan) for p in (pa, pb))
+        for out, ((left_kind, right_kind),) in zip(sums.unbind(), plan.statistics, strict=True):
+            if left_kind in PER_FEATURE:
+                self.feature_sums(out, pa, pb, left_kind)
             else:
-                self.matmul_into(sums[slot], *self._factors(pa, pb, slot, scalars, plan))
+                self.matmul_into(out, of_a[left_kind], of_b[right_kind])
         return self.finish(sums, scalars, bias, plan, dtype), sums
 
     def compare_backward(
@@ -133,10 +145,6 @@ class Backend(ABC):
         if needs.b:
             dpb, _ = self._side_backward(dsums.mT, grad.pb, grad.pa, 1, scalars, plan, dtype)
         return Gradients(dpa if needs.a else None, dpb, None, dscalars if needs.scalars else None)
-
-    def _factors(self, pa: Tensor, pb: Tensor, slot: int, scalars: Scalars, plan: Plan) -> tuple[Tensor, Tensor]:
-        left, right = zip(*plan.statistics[slot], strict=True)
-        return self.operands(pa, left, scalars, plan), self.operands(pb, right, scalars, plan)
 
     def _side_backward(
         self, dsums: Tensor, own: Tensor, other: Tensor, side: int, scalars: Scalars, plan: Plan, dtype: torch.dtype

@@ -39,3 +39,9 @@ class Ranking:
             values, indices = values.gather(1, chosen), indices.gather(1, chosen)
         self.values.append(values)
         self.indices.append(indices)
+
+
+def joined(rankings: list[Ranking]) -> tuple[Tensor, Tensor]:
+    """The results for consecutive groups of rows, as one."""
+    values, indices = zip(*(ranking.result() for ranking in rankings), strict=True)
+    return (values[0], indices[0]) if len(values) == 1 else (torch.cat(values), torch.cat(indices))

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from tversky_kernels import backends, formulas
 from tversky_kernels.backends.base import Backend
+from tversky_kernels.backends.ranking import joined
 from tversky_kernels.binary.bits import Bits
 from tversky_kernels.ops.blocks import blocks
 from tversky_kernels.ops.library import under_transform
@@ -82,14 +83,12 @@ class Engine:
         return out
 
     def topk(self, u: Bits, v: Bits, k: int, weighting: Weighting, weights: Tensor | None) -> tuple[Tensor, Tensor]:
-        found = []
+        rankings = []
         for _, row in self._blocks(u, v, weighting, weights, torch.float32):
-            ranking = self.backend.ranking(k)
+            rankings.append(self.backend.ranking(k))
             for j, scores in row:
-                ranking.offer(scores, j.start)
-            found.append(ranking.result())
-        values, indices = zip(*found, strict=True)
-        return torch.cat(values), torch.cat(indices)
+                rankings[-1].offer(scores, j.start)
+        return joined(rankings)
 
     def search(
         self, u: Bits, v: Bits, least: float, weighting: Weighting, weights: Tensor | None

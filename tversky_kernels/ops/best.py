@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from tversky_kernels import backends
+from tversky_kernels.backends.ranking import joined
 from tversky_kernels.ops.blocks import blocks
 from tversky_kernels.ops.library import PLAN, SCALARS, kernel_op
 from tversky_kernels.ops.scores import dense
@@ -33,5 +34,5 @@ def best(a: Tensor, b: Tensor, features: Tensor | None, k: int, *rest: Any) -> t
         pb = backend.project(b[j].contiguous(), features)
         for i, ranking in zip(rows, rankings, strict=True):
             ranking.offer(backend.compare(pa[i], pb, (theta, alpha, beta), None, plan, a.dtype)[0], j.start)
-    values, indices = zip(*(ranking.result() for ranking in rankings), strict=True)
-    return torch.cat(values).to(a.dtype), torch.cat(indices)
+    values, indices = joined(rankings)
+    return values.to(a.dtype), indices

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from tversky_kernels import backends
-from tversky_kernels.ops.library import is_ordinary, kernel_op, pin_backend, under_transform
+from tversky_kernels.ops.library import kernel_op, pin_backend, under_transform
 
 # Below this many multiply-adds, the op would cost more than any backend could save.
 SMALL = 1 << 22
@@ -39,8 +39,10 @@ class _Product(torch.autograd.Function):
 def project(x: Tensor, features: Tensor | None, backend: str) -> Tensor:
     if features is None:
         return x
-    chosen = backend != backends.AUTO or backends.choice.name != backends.FASTEST
-    if under_transform() or (not chosen and is_ordinary(x, features) and x.numel() * len(features) < SMALL):
+    chosen = (backends.choice.name if backend == backends.AUTO else backend) != backends.FASTEST
+    work = x.numel() * features.shape[0]
+    # A symbolic size would tie a compiled graph to one side of the limit.
+    if under_transform() or (not chosen and isinstance(work, int) and work < SMALL):
         return F.linear(x, features)
     flat = _Product.apply(x.reshape(-1, x.shape[-1]), features, pin_backend(backend, x.device))
     return flat.view(*x.shape[:-1], features.shape[0])

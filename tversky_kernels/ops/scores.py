@@ -77,7 +77,10 @@ def fake_gradients(a: Tensor, b: Tensor, features: Tensor | None, needs: list[bo
 
 def as_outputs(gradients: Gradients, a: Tensor) -> tuple[Tensor, ...]:
     dtypes = a.dtype, a.dtype, a.dtype, accumulator(a.dtype)
-    return tuple(a.new_empty(0, dtype=d) if g is None else g.to(d) for g, d in zip(gradients, dtypes, strict=True))
+    return tuple(
+        a.new_empty(0, dtype=d) if g is None else g if g.dtype == d else g.to(d)
+        for g, d in zip(gradients, dtypes, strict=True)
+    )
 
 
 @kernel_op(

@@ -12,7 +12,7 @@ from tversky_kernels.backends.cpu.elementwise import SPAN
 from tversky_kernels.backends.cpu.memory import Matrix, elements, lanes, load, store, zeros
 from tversky_kernels.backends.cpu.products import empty
 from tversky_kernels.backends.cpu.ranking import empty_heaps, in_order
-from tversky_kernels.backends.cpu.reductions import POPCOUNT, TILE_ROWS, make_pair_sums
+from tversky_kernels.backends.cpu.reductions import POPCOUNT, TILE_COLUMNS, TILE_ROWS, make_pair_sums
 from tversky_kernels.backends.cpu.settings import PROJECTION, UNUSED, f
 from tversky_kernels.backends.cpu.team import Kernel, Team, groups, routine, share, threads_for
 from tversky_kernels.backends.cpu.tiles import first, lane_sums, lanes_of_bits, to_double, where
@@ -59,7 +59,7 @@ def _weighted(team: Team, out: Matrix, u: Matrix, v: Matrix, weights: Matrix, w:
 
 
 _sketch = Kernel(scan.sketch)
-_shared = {rows: Kernel(make_pair_sums(POPCOUNT, rows), (POPCOUNT, rows)) for rows in (1, TILE_ROWS)}
+_shared = {rows: Kernel(make_pair_sums(POPCOUNT, rows, TILE_COLUMNS)) for rows in (1, TILE_ROWS)}
 
 
 def _halves(bits: Bits) -> Tensor:
@@ -103,8 +103,7 @@ class CpuEngine(Engine):
         threads, split = _division(u, v)
         heaps = empty_heaps(len(u) * (threads if split else 1), k, torch.float32)
         scan.scan_kernel(True)(threads, *heaps, None, *_scanned(u), *_scanned(v), 0.0, split, weighting)
-        values, indices = in_order(*(torch.cat(heap.split(len(u)), 1) for heap in heaps))
-        return values[:, :k].contiguous(), indices[:, :k].contiguous()
+        return in_order(*heaps, len(u))
 
     def search(
         self, u: Bits, v: Bits, least: float, weighting: Weighting, weights: Tensor | None

@@ -1,7 +1,7 @@
 """The fastest matrix product that PyTorch has on this processor.
 
 `torch.mm` sends float32 to a BLAS that runs at half speed on some processors. oneDNN, which PyTorch also ships,
-does not, but it wants a contiguous left operand and has a higher fixed cost.
+does not, but it wants a contiguous left operand and has a higher fixed cost. bfloat16 goes there by itself.
 """
 
 import ctypes
@@ -18,6 +18,7 @@ ONEDNN_WORK = 1 << 20  # multiply-adds
 TRANSPOSED_ELEMENTS = 1 << 21  # the left operand is transposed in slabs of this size, which stay in cache
 HUGE_PAGE = 1 << 21
 
+_CPU = torch.device("cpu")
 _transpose = Kernel(elementwise.transpose)
 _HAS_ONEDNN = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability().startswith("AVX")
 
@@ -29,7 +30,7 @@ def has_bfloat16() -> bool:
 
 def empty(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
     """Large blocks come fresh from the system, and huge pages spare most of the faults of filling them."""
-    out = torch.empty(shape, dtype=dtype, device="cpu")
+    out = torch.empty(size=shape, dtype=dtype, device=_CPU)  # by keyword, which parses in half the time
     if out.nbytes >= 4 * HUGE_PAGE and hasattr(mmap, "MADV_HUGEPAGE"):
         skipped = -out.data_ptr() % HUGE_PAGE
         start, length = ctypes.c_void_p(out.data_ptr() + skipped), ctypes.c_size_t(out.nbytes - skipped)
@@ -45,19 +46,16 @@ def _libc() -> ctypes.CDLL:
 def product(x: Tensor, y: Tensor) -> Tensor:
     """x·yᵀ, for operands of one dtype."""
     work = x.shape[-2] * x.shape[-1] * y.shape[-2]
-    if work < ONEDNN_WORK or x.dtype == torch.float64 or not (_HAS_ONEDNN and torch.backends.mkldnn.enabled):
-        return x @ y.mT
+    faster = x.dtype == torch.float32 and _HAS_ONEDNN and torch.backends.mkldnn.enabled
+    if not faster or work < ONEDNN_WORK * (8 if x.dim() == 3 else 1):
+        return torch.matmul(x, y.mT, out=empty((*x.shape[:-1], y.shape[-2]), x.dtype))
     if x.dim() == 3:
-        if work < 8 * ONEDNN_WORK or x.dtype == torch.bfloat16:
-            return x @ y.mT
         return torch.stack(list(map(product, x, y)))
-    if x.is_contiguous():
-        return _linear(x, y)
-    if min(x.shape) < 16 or not x.T.is_contiguous():
+    if min(x.shape) < 16 or x.is_contiguous() or not x.T.is_contiguous():
         return _linear(x.contiguous(), y)
-    # Sums in bfloat16 would round at every slab.
-    depth = max(1024, TRANSPOSED_ELEMENTS // len(x)) if x.dtype == torch.float32 else x.shape[1]
-    slabs = -(-x.shape[1] // depth)
+    slabs = -(-x.shape[1] // max(1024, TRANSPOSED_ELEMENTS // len(x)))
+    if slabs == 1:
+        return _linear(_transposed(x.T), y)
     parts = map(_linear, map(_transposed, x.T.tensor_split(slabs)), y.tensor_split(slabs, 1))
     total = next(parts)
     for part in parts:

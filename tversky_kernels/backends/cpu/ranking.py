@@ -20,15 +20,12 @@ def _beats(value: float, index: int, other: float, other_index: int) -> bool:
 
 
 @routine
-def push(values: Matrix, indices: Matrix, row: int, value: float, index: int) -> None:
-    """Put a candidate in the row's heap if it beats the root."""
-    k, heap, held, node = values.columns, elements(values), elements(indices), 0
-    root = row * k
-    if not _beats(value, index, heap[root], held[root]):
-        return
-    while 2 * node + 1 < k:
+def _sink(values: Matrix, indices: Matrix, root: int, size: int, value: float, index: int) -> None:
+    """Replace the root of the heap of `size` entries at flat index `root`."""
+    heap, held, node = elements(values), elements(indices), 0
+    while 2 * node + 1 < size:
         child = root + 2 * node + 1
-        if 2 * node + 2 < k and _beats(heap[child], held[child], heap[child + 1], held[child + 1]):
+        if 2 * node + 2 < size and _beats(heap[child], held[child], heap[child + 1], held[child + 1]):
             child += 1
         if not _beats(value, index, heap[child], held[child]):
             break
@@ -37,6 +34,29 @@ def push(values: Matrix, indices: Matrix, row: int, value: float, index: int) ->
     heap[root + node], held[root + node] = value, index
 
 
+@inlined
+def push(values: Matrix, indices: Matrix, row: int, value: float, index: int) -> None:
+    """Put a candidate in the row's heap if it beats the root."""
+    root = row * values.columns
+    if _beats(value, index, elements(values)[root], elements(indices)[root]):
+        _sink(values, indices, root, values.columns, value, index)
+
+
+@Kernel
+@routine
+def _sort(team: Team, values: Matrix, indices: Matrix, rows: int) -> None:
+    k, heap, held = values.columns, elements(values), elements(indices)
+    for i in share(team, rows):
+        for other in range(i + rows, values.rows, rows):
+            for entry in range(other * k, other * k + k):
+                push(values, indices, i, heap[entry], held[entry])
+        for last in range(i * k + k - 1, i * k, -1):
+            value, index = heap[last], held[last]
+            heap[last], held[last] = heap[i * k], held[i * k]
+            _sink(values, indices, i * k, last - i * k, value, index)
+
+
+@Kernel
 @routine
 def _offer(team: Team, values: Matrix, indices: Matrix, scores: Matrix, start: int) -> None:
     for i in share(team, scores.rows):
@@ -48,17 +68,14 @@ def _offer(team: Team, values: Matrix, indices: Matrix, scores: Matrix, start: i
                     push(values, indices, i, elements(scores)[i * scores.columns + column], start + column)
 
 
-_offer_kernel = Kernel(_offer)
-
-
 def empty_heaps(rows: int, k: int, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
     return torch.full((rows, k), -torch.inf, dtype=dtype, device="cpu"), torch.full((rows, k), VACANT, device="cpu")
 
 
-def in_order(values: Tensor, indices: Tensor) -> tuple[Tensor, Tensor]:
-    indices, by_index = indices.sort()
-    values, by_value = values.gather(1, by_index).sort(dim=1, descending=True, stable=True)
-    return values, indices.gather(1, by_value)
+def in_order(values: Tensor, indices: Tensor, rows: int) -> tuple[Tensor, Tensor]:
+    """Each row's best, from one or more sets of `rows` heaps, which it uses up."""
+    _sort(threads_for(8 * values.numel()), values, indices, rows)
+    return (values, indices) if len(values) == rows else (values[:rows], indices[:rows])
 
 
 class HeapRanking(Ranking):
@@ -67,8 +84,8 @@ class HeapRanking(Ranking):
     def offer(self, scores: Tensor, start: int) -> None:
         scores = scores.to(accumulator(scores.dtype))
         self.heaps = self.heaps or empty_heaps(len(scores), self.k, scores.dtype)
-        _offer_kernel(threads_for(scores.numel()), *self.heaps, scores, start)
+        _offer(threads_for(scores.numel()), *self.heaps, scores, start)
 
     def result(self) -> tuple[Tensor, Tensor]:
         assert self.heaps is not None
-        return in_order(*self.heaps)
+        return in_order(*self.heaps, len(self.heaps[0]))

@@ -17,25 +17,25 @@ from tversky_kernels.backends.cpu.tiles import VECTOR_BYTES, across, lane_sums, 
 PRODUCT, POPCOUNT = -1, -2
 TILE_ROWS = 4
 TILE_COLUMNS = 4 if VECTOR_BYTES == 64 else 2  # 32 registers, or 16
-STRIP = 2  # vectors of features that `pull` accumulates at once
+STRIPS = 4  # tiles across the features in one unit of `pull`'s work
 BLOCK = 64  # rows of y that stay in cache while x passes
 RUN = 256  # terms that `pull` adds in registers, which bounds the rounding error
 
 
 @cache
-def make_pair_sums(family: int, rows: int) -> Any:
+def make_pair_sums(family: int, rows: int, columns: int) -> Any:
     @routine
     def pair_sums(team: Team, batch: int, out: Matrix, x: Matrix, y: Matrix, statistic: int, s: Settings) -> None:
         tiles, blocks = groups(x.rows // batch, rows), groups(out.columns, BLOCK)
         for unit in share(team, batch * blocks * tiles):
             z, i, start = unit // (blocks * tiles), unit % tiles * rows, unit // tiles % blocks * BLOCK
             sums, xs, ys = piece(out, z, batch), piece(x, z, batch), piece(y, z, batch)
-            for j in range(start, min(start + BLOCK, ys.rows), TILE_COLUMNS):
-                total = zeros(x, rows, TILE_COLUMNS)
+            for j in range(start, min(start + BLOCK, ys.rows), columns):
+                total = zeros(x, rows, columns)
                 for term in range(1 if TERMS[statistic, 1, 0] == NONE else 2):
                     left, right = TERMS[statistic, term, 0], TERMS[statistic, term, 1]
                     for k in range(0, x.columns, lanes(x)):
-                        a, b = load_block(xs, i, k, rows, 1), across(load_block(ys, j, k, TILE_COLUMNS, 1))
+                        a, b = load_block(xs, i, k, rows, 1), across(load_block(ys, j, k, columns, 1))
                         if family == PRODUCT:
                             a = f.operand(a, left, s.theta, s.alpha, s.beta)
                             total += a * f.operand(b, right, s.theta, s.alpha, s.beta)
@@ -50,6 +50,8 @@ def make_pair_sums(family: int, rows: int) -> Any:
 
 @cache
 def make_pull(family: int, rows: int) -> Any:
+    vectors = TILE_COLUMNS if family == PRODUCT else 2  # the others keep `own` in registers too
+
     @routine
     def pull(
         team: Team,
@@ -63,23 +65,25 @@ def make_pull(family: int, rows: int) -> Any:
         kind: int,
         s: Settings,
     ) -> None:
-        width = STRIP * lanes(other)
-        tiles, strips = groups(out.rows // batch, rows), groups(out.columns, width)
+        width = vectors * lanes(other)
+        tiles, blocks = groups(out.rows // batch, rows), groups(out.columns, STRIPS * width)
         i_stride, j_stride = (1, grad.columns) if transposed else (grad.columns, 1)
         for start in range(0, other.rows // batch, RUN):
-            for unit in share(team, batch * tiles * strips):
-                z, i, k = unit // (tiles * strips), unit % tiles * rows, unit // tiles % strips * width
-                sums, grads, others = piece(out, z, batch), piece(grad, z, batch), piece(other, z, batch)
-                a, total = load_block(piece(own, z, batch), i, k, rows, STRIP), zeros(out, rows, STRIP)
-                for j in range(start, min(start + RUN, others.rows)):
-                    g = load_repeated(grads, i * i_stride + j * j_stride, i_stride, sums.rows - 1 - i, rows)
-                    b = load_block(others, j, k, 1, STRIP)
-                    if family == PRODUCT:
-                        total += g * f.operand(b, kind, s.theta, s.alpha, s.beta)
-                    else:
-                        total += f.feature_term_backward(g, a, b, family)
-                if add or start:
-                    total += load_block(sums, i, k, rows, STRIP)
-                store(sums, i, k, total)
+            for unit in share(team, batch * tiles * blocks):
+                z, i, left = unit // (tiles * blocks), unit % tiles * rows, unit // tiles % blocks * STRIPS * width
+                sums, grads = piece(out, z, batch), piece(grad, z, batch)
+                owns, others = piece(own, z, batch), piece(other, z, batch)
+                for k in range(left, min(left + STRIPS * width, out.columns), width):
+                    a, total = load_block(owns, i, k, rows, vectors), zeros(out, rows, vectors)
+                    for j in range(start, min(start + RUN, others.rows)):
+                        g = load_repeated(grads, i * i_stride + j * j_stride, i_stride, sums.rows - 1 - i, rows)
+                        b = load_block(others, j, k, 1, vectors)
+                        if family == PRODUCT:
+                            total += g * f.operand(b, kind, s.theta, s.alpha, s.beta)
+                        else:
+                            total += f.feature_term_backward(g, a, b, family)
+                    if add or start:
+                        total += load_block(sums, i, k, rows, vectors)
+                    store(sums, i, k, total)
 
     return pull

@@ -112,4 +112,4 @@ def scan_kernel(ranked: bool) -> Kernel:
         if not ranked:
             elements(found)[team.member] = hits
 
-    return Kernel(scan, ranked)
+    return Kernel(scan)

@@ -11,11 +11,7 @@ from tversky_kernels.backends.cpu import tiles
 from tversky_kernels.backends.cpu.team import inlined
 from tversky_kernels.plan import PLACES, Plan
 
-f = formulas.translate(
-    inlined,
-    int,
-    {name: getattr(tiles, name) for name in ("exp", "minimum", "relu", "sqrt", "where")} | {"log": tiles.log_near_one},
-)
+f = formulas.translate(inlined, int, tiles.FOR_FORMULAS)
 
 NONE = -1
 STATISTICS = [((formulas.RAW, formulas.RAW),), *PLACES]

@@ -14,9 +14,11 @@ from tversky_kernels.backends.cpu.team import Kernel, Team, routine, wait
 
 
 @cache
-def forward_kernel(least: bool, soft: bool, rows: int) -> Kernel:
-    """The flags say which per-feature sums to compile in."""
-    products, minima, soft_minima = (make_pair_sums(family, rows) for family in (PRODUCT, f.LEAST, f.SOFT_LEAST))
+def forward_kernel(least: bool, soft: bool, rows: int, columns: int) -> Kernel:
+    """The flags say which per-feature sums to compile in. The rest is the register tile."""
+    products, minima, soft_minima = (
+        make_pair_sums(family, rows, columns) for family in (PRODUCT, f.LEAST, f.SOFT_LEAST)
+    )
 
     @routine
     def forward(
@@ -47,7 +49,7 @@ def forward_kernel(least: bool, soft: bool, rows: int) -> Kernel:
         wait(team)
         finish(team, out, sums, bias, s)
 
-    return Kernel(forward, (least, soft, rows))
+    return Kernel(forward)
 
 
 @cache
@@ -130,4 +132,4 @@ def backward_kernel(least: bool, soft: bool, rows: int) -> Kernel:
             products(team, 1, dfeatures, 0, dpa, 1, features, a, f.RAW, s)
             products(team, 1, dfeatures, 1, dpb, 1, features, b, f.RAW, s)
 
-    return Kernel(backward, (least, soft, rows))
+    return Kernel(backward)

@@ -124,8 +124,8 @@ class Kernel:
     None becomes an empty matrix of the dtype that the first tensor's sums accumulate in.
     """
 
-    def __init__(self, body: Any, variant: object = "") -> None:
-        self.body, self.variant = body, variant
+    def __init__(self, body: Any) -> None:
+        self.body = body
         self.launchers: dict[tuple[Any, ...], tuple[Any, CFunc]] = {}
         self.compiled: dict[str, CFunc] = {}
 
@@ -141,10 +141,10 @@ class Kernel:
             words += (0, 0, 0) if arg is None else arg if isinstance(arg, tuple) else (arg,)
             kinds.append(type(arg))
         key = tuple(kinds)
-        if key not in self.launchers:
+        if (launcher := self.launchers.get(key)) is None:
             layout = struct.Struct("".join("d" if isinstance(word, float) else "q" for word in words))
-            self.launchers[key] = layout.pack, self._compile(args)
-        pack, function = self.launchers[key]
+            launcher = self.launchers[key] = layout.pack, self._compile(args)
+        pack, function = launcher
         if threads > 1:
             _openmp.GOMP_parallel(function.address, pack(*words), threads, 0)
         else:
@@ -157,7 +157,7 @@ class Kernel:
             absent if arg is None else Matrix(arg.dtype) if isinstance(arg, Tensor) else numba.typeof(arg)
             for arg in args
         ]
-        digest = hashlib.sha256(f"{_VERSION} {self.variant} {arguments}".encode()).hexdigest()[:16]
+        digest = hashlib.sha256(f"{_VERSION} {self.body.__qualname__} {arguments}".encode()).hexdigest()[:16]
         if digest not in self.compiled:
             entry = FunctionType(_entry.__code__, {**globals(), "body": self.body, "unpack": _unpacker(arguments)})
             entry.__qualname__ = f"{self.body.__name__}_{digest}"

@@ -168,6 +168,16 @@ def _least_strength(builder: Any, x: Any, y: Any) -> Any:
     return builder.bitcast(call_llvm(builder, "smin", bits, bits, *(builder.bitcast(v, bits) for v in (x, y))), x.type)
 
 
+def _below(builder: Any, x: Any, y: Any) -> Any:
+    """AVX-512 maps the class of y − x to 0, ½ or 1 in one instruction, at twice the rate of two comparisons."""
+    gap, bits = builder.fsub(y, x), _bits(x)
+    table = 0xA8A8AB88  # a digit for each class, from +, −, +∞, −∞, 1 and 0 down to the NaNs: A is 1, B is ½, 8 is 0
+    args = gap, gap, constant(bits, table), INT32(0), ir.IntType(bits.count)(-1), INT32(4)
+    name = f"llvm.x86.avx512.mask.fixupimm.{'ps' if bits.count == 16 else 'pd'}.512"
+    signature = ir.FunctionType(x.type, [arg.type for arg in args])
+    return builder.call(cgutils.get_or_insert_function(builder.module, signature, name), args)
+
+
 def _unary(name: str) -> Callable[..., Any]:
     return lambda builder, x: call_llvm(builder, name, x.type, x.type, x)
 
@@ -195,6 +205,10 @@ sqrt = _primitive(1, _unary("sqrt"))
 exp = _primitive(1, _exp)
 log_near_one = _primitive(1, _log_near_one)
 popcount = _primitive(1, _unary("ctpop"))
+
+FOR_FORMULAS = {"exp": exp, "log": log_near_one, "minimum": minimum, "relu": relu, "sqrt": sqrt, "where": where}
+if VECTOR_BYTES == 64:
+    FOR_FORMULAS["below"] = _primitive(2, _below)
 
 
 @intrinsic
