@@ -10,7 +10,8 @@ import torch
 from bench.memory import peak_bytes
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
-TURN_SECONDS, RACE_SECONDS, ROUNDS = 0.015, 1.0, (3, 15)
+THREADS = torch.get_num_threads()
+TINY_SECONDS, TURN_SECONDS, RACE_SECONDS, ROUNDS = 5e-4, 0.015, 1.0, (3, 15)
 
 
 @dataclass
@@ -49,14 +50,16 @@ def seconds(call: Callable[[], object], calls: int = 1) -> float:
 
 
 class Entrant:
-    def __init__(self, call: Callable[[], object]) -> None:
-        self.call, self.times = call, []
+    def __init__(self, call: Callable[[], object], threads: int = THREADS) -> None:
+        self.call, self.threads, self.times = call, threads, []
         call()
         self.estimate = seconds(call)
         self.calls = max(1, min(500, int(TURN_SECONDS / self.estimate)))
 
     def warm(self) -> None:
         """The entrant before it has emptied the caches and perhaps shrunk the heap."""
+        if torch.get_num_threads() != self.threads:
+            torch.set_num_threads(self.threads)
         if self.estimate < 0.2:
             seconds(self.call, 2 if self.estimate < 0.02 else 1)
 
@@ -73,6 +76,11 @@ def run(race: Race, benchmark) -> dict:
         except (torch.OutOfMemoryError, MemoryError):
             if name == "ours":
                 raise
+    rivals = list(race.rivals)
+    if DEVICE == "cpu" and "plain" in entrants and entrants["plain"].estimate < TINY_SECONDS:
+        # Threads can cost a tiny product more than they save.
+        rivals.append("plain, one thread")
+        calls[rivals[-1]], entrants[rivals[-1]] = calls["plain"], Entrant(calls["plain"], threads=1)
     ours, *rest = entrants.values()
 
     def the_others_first() -> None:
@@ -86,7 +94,7 @@ def run(race: Race, benchmark) -> dict:
     benchmark.pedantic(ours.turn, setup=the_others_first, rounds=rounds)
     result = {
         "seconds": {name: statistics.median(entrants[name].times) if name in entrants else None for name in calls},
-        "rivals": list(race.rivals),
+        "rivals": rivals,
     }
     if race.memory:
         result["peak_bytes"] = {name: peak_bytes(entrant.call, DEVICE) for name, entrant in entrants.items()}

@@ -53,7 +53,7 @@ def backend(request):
 @pytest.fixture(params=["torch", "cpu single pass", "cpu project once", "triton single pass", "triton project once"])
 def path(request, monkeypatch):
     """Each backend, forced down each of its paths whatever the shape."""
-    rules = {"cpu": "cpu.backend._compares_directly", "triton": "triton.single_pass.pays"}
+    rules = {"cpu": "cpu.direct.pays", "triton": "triton.single_pass.pays"}
     with running_on(request.param.split()[0]) as name:
         if name in rules:
             monkeypatch.setattr(f"tversky_kernels.backends.{rules[name]}", lambda *_: "single" in request.param)

@@ -11,6 +11,11 @@ from tests.judge import KINDS, assert_accurate, assert_agrees, differentiate, la
 some_kinds = pytest.mark.parametrize("options", KINDS[:3], ids=label)
 
 
+@pytest.fixture
+def library_products(monkeypatch):
+    monkeypatch.setattr("tversky_kernels.backends.cpu.direct.pays", lambda *_: False)
+
+
 @pytest.mark.parametrize("size", [1, 19, 63, 65, 257])
 @pytest.mark.parametrize("axis", range(4))
 def test_odd_sizes(path, axis, size):
@@ -23,18 +28,18 @@ def test_odd_sizes(path, axis, size):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=label)
 @pytest.mark.parametrize("options", KINDS[:2], ids=label)
-def test_sizes_that_reach_the_matrix_library(two_threads, dtype, options):
+def test_sizes_that_reach_the_matrix_library(two_threads, library_products, dtype, options):
     assert_accurate(problem(131, 14, 700, 150, dtype), **options)
 
 
-def test_long_backward_sums_are_split(backend, monkeypatch):
+def test_long_backward_sums_are_split(backend, library_products, monkeypatch):
     monkeypatch.setattr("tversky_kernels.backends.cpu.products.TRANSPOSED_ELEMENTS", 1)
     assert_accurate(
         problem(2100, 24, 24, 24, torch.float32) if backend != "triton" else problem(1100, 4, 4, 3, torch.float32)
     )
 
 
-def test_large_batches_of_large_products():
+def test_large_batches_of_large_products(library_products):
     inputs = problem(130, 4, 520, 130, torch.float32, batch=(2,))
     each = [
         differentiate(tk.similarity, [inputs[0][z], inputs[1][z], *inputs[2:]], torch.ones(130, 130)) for z in (0, 1)

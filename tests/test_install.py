@@ -6,9 +6,10 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 
 from tversky_kernels import __main__ as self_check
-from tversky_kernels.backends.cpu.backend import CpuBackend
+from tversky_kernels.backends.cpu.binary import CpuEngine
 
 ROOT = Path(__file__).parents[1]
 PROGRAM = """
@@ -42,6 +43,6 @@ def test_the_self_check_passes(capsys):
 
 
 def test_the_self_check_notices_a_wrong_kernel(monkeypatch, capsys):
-    monkeypatch.setattr(CpuBackend, "feature_sums", lambda self, out, *_: out.zero_())
+    monkeypatch.setattr(CpuEngine, "topk", lambda self, u, v, k, *_: (torch.zeros(len(u), k),) * 2)
     assert self_check.main(["--device", "cpu"]) == 1
     assert capsys.readouterr().out.count("WRONG") == 1

@@ -32,7 +32,7 @@ def python(code, **environment):
 
 
 @pytest.mark.parametrize("options", KINDS, ids=label)
-@pytest.mark.parametrize("shape", [(1, 3, 300, 9), (9, 6, 19, 7), (70, 4, 500, 70)], ids=label)
+@pytest.mark.parametrize("shape", [(1, 3, 300, 9), (9, 6, 19, 7), (300, 4, 130, 40), (300, 4, 30, 280)], ids=label)
 def test_two_threads(two_threads, shape, options):
     inputs = problem(*shape)
     assert_agrees("similarity", inputs, straight_through=True, **options)

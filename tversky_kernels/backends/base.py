@@ -49,6 +49,10 @@ def accumulator(dtype: torch.dtype) -> torch.dtype:
     return torch.float64 if dtype == torch.float64 else torch.float32
 
 
+def batch_of(x: Tensor) -> int:
+    return x.shape[0] if x.dim() == 3 else 1
+
+
 def pairs_shape(a: Tensor, b: Tensor) -> tuple[int, ...]:
     return (*a.shape[:-1], b.shape[-2])
 

@@ -67,15 +67,11 @@ def vmap_by_loop(op: Any, info: Any, axes: tuple[Any, ...], *args: Any) -> tuple
     return tuple(map(torch.stack, zip(*results, strict=True))), (0,) * len(results[0])
 
 
-def _is_lazy(tensor: Tensor) -> bool:
-    """Its memory does not hold its values until the dispatcher writes them out."""
-    return tensor._is_zerotensor() or tensor.is_neg()
-
-
 def is_ordinary(*tensors: Tensor | None) -> bool:
     """Whether nothing traces or transforms this call, so that a backend may run without the dispatcher's cost."""
-    for tensor in tensors:
-        if tensor is not None and (_is_subclass_like(tensor) or tensor.is_meta or _is_lazy(tensor)):
+    for x in tensors:
+        # The memory of the last two kinds does not hold their values until the dispatcher writes them out.
+        if x is not None and (_is_subclass_like(x) or x.is_meta or x._is_zerotensor() or x.is_neg()):
             return False
     return not (under_transform() or torch._C._is_tracing())
 
@@ -83,7 +79,7 @@ def is_ordinary(*tensors: Tensor | None) -> bool:
 def is_differentiated(*tensors: Tensor | None) -> bool:
     if under_transform() or forward_ad._current_level >= 0:
         return True
-    return torch.is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in tensors)
+    return torch.is_grad_enabled() and torch._C._any_requires_grad(*tensors)
 
 
 def pin_backend(name: str, device: torch.device) -> str:
@@ -120,8 +116,8 @@ def run_backward(op: Callable[..., Any], tensors: tuple[Tensor | None, ...], *se
     return op(*tensors, *settings)
 
 
-def split_scalars(dscalars: Tensor | None, scalars: Any, needed: Any) -> tuple[Tensor | None, ...]:
+def split_scalars(dscalars: Tensor | None, scalars: Any, needed: Any) -> list[Tensor | None]:
     if dscalars is None or not any(needed):
-        return None, None, None
+        return [None] * 3
     parts = zip(dscalars.split_with_sizes((1, 1, 1)), scalars, needed, strict=True)
-    return tuple((part if s.dim() == 1 else part.view(s.shape)) if need else None for part, s, need in parts)
+    return [(part if s.dim() == 1 else part.view(s.shape)) if need else None for part, s, need in parts]

@@ -111,7 +111,7 @@ def _gradients(ctx: Any, grad: Tensor | None, *_: Any) -> tuple[Tensor | None, .
     needs = Needs(wanted[0], wanted[1], wanted[2], wanted[3] or wanted[4] or wanted[5])
     if ctx.direct and not torch.is_grad_enabled() and is_ordinary(grad):
         with torch._C._DisableAutocast():
-            da, db, dfeatures, dscalars = _backward(backends.get(ctx.backend, grad.device), grad, saved, plan, needs)
+            da, db, dfeatures, dscalars = _backward(ctx.direct, grad, saved, plan, needs)
     else:
         gradients = run_backward(backward_op, (grad, *saved), list(needs), *plan.options, ctx.backend)
         da, db, dfeatures, dscalars = (g if need else None for g, need in zip(gradients, needs, strict=True))
@@ -132,7 +132,7 @@ class _Scores(torch.autograd.Function):
 
     @staticmethod
     def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
-        ctx.plan, ctx.backend, ctx.direct = inputs[7], inputs[8], False
+        ctx.plan, ctx.backend, ctx.direct = inputs[7], inputs[8], None
         ctx.save_for_backward(*inputs[:6], *output[1:])
         ctx.mark_non_differentiable(*output[1:])
         ctx.set_materialize_grads(False)
@@ -146,24 +146,11 @@ class _DirectScores(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, *inputs: Any) -> Tensor:
         a, b, features, theta, alpha, beta, bias, ctx.plan, ctx.backend = inputs
-        out, pa, pb, sums = _run(a, b, features, (theta, alpha, beta), bias, ctx.plan, ctx.backend, True)
-        ctx.direct = True
+        ctx.direct = backends.get(ctx.backend, a.device)
+        with torch._C._DisableAutocast():
+            out, pa, pb, sums = ctx.direct.forward(a, b, features, (theta, alpha, beta), bias, ctx.plan, True)
         ctx.save_for_backward(a, b, features, theta, alpha, beta, pa, pb, sums)
         return out
-
-
-def _run(
-    a: Tensor,
-    b: Tensor,
-    features: Tensor | None,
-    scalars: Scalars,
-    bias: Tensor | None,
-    plan: Plan,
-    name: str,
-    keep: bool,
-) -> Forward:
-    with torch._C._DisableAutocast():
-        return backends.get(name, a.device).forward(a, b, features, scalars, bias, plan, keep)
 
 
 def scores(
@@ -174,7 +161,8 @@ def scores(
         a, b, features, bias = dense(a, b, features, bias)
         if is_differentiated(*tensors):
             return _DirectScores.apply(a, b, features, *scalars, bias, plan, backends.resolve(backend, a.device))
-        return _run(a, b, features, scalars, bias, plan, backend, False).out
+        with torch._C._DisableAutocast():
+            return backends.get(backend, a.device).forward(a, b, features, scalars, bias, plan, False).out
     if is_differentiated(*tensors):
         return _Scores.apply(*tensors, plan, pin_backend(backend, a.device))[0]
     return forward_op(*tensors, False, *plan.options, backend)[0]

@@ -1,4 +1,4 @@
-"""Launching the CPU kernels, and the rule that picks the single pass."""
+"""The CPU kernels as the pipeline's primitives, with the single pass in front of them."""
 
 from functools import cache
 
@@ -6,19 +6,14 @@ import torch
 from torch import Tensor
 
 from tversky_kernels import formulas as f
-from tversky_kernels.backends.base import Backend, Forward, Gradients, Needs, Scalars, accumulator, pairs_shape
-from tversky_kernels.backends.cpu import elementwise, products, single_pass
-from tversky_kernels.backends.cpu.products import empty
+from tversky_kernels.backends.base import Backend, Forward, Gradients, Needs, Scalars, accumulator, batch_of
+from tversky_kernels.backends.cpu import direct, elementwise, products
+from tversky_kernels.backends.cpu.buffers import empty, scalar_rows, total_of
 from tversky_kernels.backends.cpu.ranking import HeapRanking
 from tversky_kernels.backends.cpu.reductions import TILE_COLUMNS, TILE_ROWS, make_pair_sums, make_pull
 from tversky_kernels.backends.cpu.settings import PROJECTION, UNUSED, make_settings
 from tversky_kernels.backends.cpu.team import Kernel, threads_for
-from tversky_kernels.plan import A_SHARED, HOLDS_SCALARS, MINIMA, SOFT_MINIMA, Plan
-
-SMALL_PROJECTION = 1 << 24  # multiply-adds
-SMALL_COMPARISON = 1 << 21
-THIN = 32  # rows
-LONG = 128  # features
+from tversky_kernels.plan import A_SHARED, HOLDS_SCALARS, MINIMA, Plan
 
 _operands, _chain = Kernel(elementwise.operands), Kernel(elementwise.chain)
 _finish, _finish_backward = Kernel(elementwise.finish), Kernel(elementwise.finish_backward)
@@ -26,45 +21,7 @@ _finish, _finish_backward = Kernel(elementwise.finish), Kernel(elementwise.finis
 
 @cache
 def _feature_kernels(kind: int) -> tuple[Kernel, Kernel]:
-    return Kernel(make_pair_sums(kind, TILE_ROWS, TILE_COLUMNS)), Kernel(make_pull(kind, TILE_ROWS))
-
-
-def _batch(x: Tensor) -> int:
-    return x.shape[0] if x.dim() == 3 else 1
-
-
-def _compares_directly(n: int, m: int, k: int, narrow: bool) -> bool:
-    """A library product needs its operands written out, which only pays when each is used many times.
-
-    The single pass ends each pair with a sum across lanes, so it wants a long K, and it computes in float32, where
-    the library is twice as fast on `narrow` operands.
-    """
-    if k < LONG:
-        return n * m * k <= SMALL_COMPARISON or min(n, m) <= THIN // 4
-    return n * m * k <= SMALL_COMPARISON * (2 if narrow else 16) or min(n, m) <= THIN
-
-
-def _sums_of(plan: Plan) -> tuple[bool, bool]:
-    return MINIMA in plan.statistics, SOFT_MINIMA in plan.statistics
-
-
-def _tile(a: Tensor, b: Tensor, features: Tensor | None) -> tuple[int, int]:
-    if features is not None or a.shape[-2] > 1:
-        return TILE_ROWS, TILE_COLUMNS
-    return 1, TILE_COLUMNS if b.shape[-2] > 1 else 1
-
-
-def _threads(a: Tensor, b: Tensor, pa: Tensor) -> int:
-    projecting = 0 if pa is a else (a.numel() + b.numel()) * pa.shape[-1]
-    return threads_for((pa.numel() * (b.shape[-2] + 4) + projecting) // 16)
-
-
-def _scalar_rows(threads: int, dtype: torch.dtype) -> Tensor:
-    return torch.zeros((threads, 3) if threads > 1 else 3, dtype=accumulator(dtype), device="cpu")
-
-
-def _total(rows: Tensor | None) -> Tensor | None:
-    return rows if rows is None or rows.dim() == 1 else rows.sum(0)
+    return Kernel(make_pair_sums(kind, TILE_ROWS, TILE_COLUMNS)), Kernel(make_pull(kind, TILE_ROWS, TILE_COLUMNS))
 
 
 class CpuBackend(Backend):
@@ -80,90 +37,34 @@ class CpuBackend(Backend):
         plan: Plan,
         keep: bool,
     ) -> Forward:
-        if features is not None and self._is_small(a, b, features, plan):
-            return self._single_pass(a, b, features, scalars, bias, plan, a.dtype)
+        if features is not None and self._is_direct(a, b, features, plan):
+            return direct.forward(a, b, features, scalars, bias, plan, a.dtype)
         return super().forward(a, b, features, scalars, bias, plan, keep)
 
     def backward(
         self, grad: Forward, a: Tensor, b: Tensor, features: Tensor | None, scalars: Scalars, plan: Plan, needs: Needs
     ) -> Gradients:
-        if features is not None and self._is_small(a, b, features, plan):
-            return self._single_pass_backward(grad, a, b, features, scalars, plan, needs)
+        if features is not None and self._is_direct(a, b, features, plan):
+            return direct.backward(grad, a, b, features, scalars, plan, needs)
         return super().backward(grad, a, b, features, scalars, plan, needs)
 
     def compare(
         self, pa: Tensor, pb: Tensor, scalars: Scalars, bias: Tensor | None, plan: Plan, dtype: torch.dtype
     ) -> tuple[Tensor, Tensor | None]:
-        if self._is_direct(pa, pb, pa.shape[-1], plan):
-            result = self._single_pass(pa, pb, None, scalars, bias, plan, dtype)
+        if self._is_direct(pa, pb, None, plan):
+            result = direct.forward(pa, pb, None, scalars, bias, plan, dtype)
             return result.out, result.sums
         return super().compare(pa, pb, scalars, bias, plan, dtype)
 
     def compare_backward(
         self, grad: Forward, scalars: Scalars, plan: Plan, needs: Needs, dtype: torch.dtype
     ) -> Gradients:
-        if self._is_direct(grad.pa, grad.pb, grad.pa.shape[-1], plan):
-            return self._single_pass_backward(grad, grad.pa, grad.pb, None, scalars, plan, needs)
+        if self._is_direct(grad.pa, grad.pb, None, plan):
+            return direct.backward(grad, grad.pa, grad.pb, None, scalars, plan, needs)
         return super().compare_backward(grad, scalars, plan, needs, dtype)
 
-    def _is_direct(self, a: Tensor, b: Tensor, k: int, plan: Plan) -> bool:
-        return _compares_directly(a.shape[-2], b.shape[-2], k, self.operand_dtype(a.dtype, plan).itemsize == 2)
-
-    def _is_small(self, a: Tensor, b: Tensor, features: Tensor, plan: Plan) -> bool:
-        k = features.shape[0]
-        return (a.numel() + b.numel()) * k <= SMALL_PROJECTION and self._is_direct(a, b, k, plan)
-
-    def _single_pass(
-        self,
-        a: Tensor,
-        b: Tensor,
-        features: Tensor | None,
-        scalars: Scalars,
-        bias: Tensor | None,
-        plan: Plan,
-        dtype: torch.dtype,
-    ) -> Forward:
-        pa, pb, pairs = a, b, pairs_shape(a, b)
-        if features is not None:
-            k = features.shape[0]
-            pa, pb = empty((*pairs[:-1], k), a.dtype), empty((*pairs[:-2], pairs[-1], k), a.dtype)
-        out = empty((*plan.output_axes, *pairs), dtype)
-        wide = accumulator(a.dtype)
-        sums = out if plan.folded and dtype == wide else empty((len(plan.statistics), *pairs), wide)
-        kernel = single_pass.forward_kernel(*_sums_of(plan), *_tile(a, b, features))
-        threads = _threads(a, b, pa)
-        kernel(threads, _batch(a), out, sums, pa, pb, a, b, features, bias, make_settings(scalars, plan))
-        return Forward(out, pa, pb, None if plan.folded else sums)
-
-    def _single_pass_backward(
-        self, grad: Forward, a: Tensor, b: Tensor, features: Tensor | None, scalars: Scalars, plan: Plan, needs: Needs
-    ) -> Gradients:
-        dout, pa, pb, sums = grad
-        wide, threads = accumulator(a.dtype), _threads(a, b, pa)
-        dpa = empty(pa.shape, wide) if needs.a or needs.features or (needs.scalars and plan.folded) else None
-        dpb = empty(pb.shape, wide) if needs.b or needs.features else None
-        da = db = dfeatures = None
-        if features is not None:
-            da, db = empty(a.shape, wide) if needs.a else None, empty(b.shape, wide) if needs.b else None
-            dfeatures = empty(features.shape, wide) if needs.features else None
-        dscalars = _scalar_rows(threads, wide) if needs.scalars else None
-        scratch = empty((max(pa.numel(), pb.numel()) + (0 if sums is None else sums.numel()),), wide)
-        outputs = dpa, dpb, da, db, dfeatures, dscalars
-        inputs = (
-            dout if dout.dtype == wide else dout.to(wide),
-            sums,
-            pa,
-            pb,
-            a,
-            b,
-            features,
-            make_settings(scalars, plan),
-        )
-        kernel = single_pass.backward_kernel(*_sums_of(plan), _tile(a, b, features)[0])
-        kernel(threads, _batch(a), scratch, *outputs, *inputs)
-        if features is None:
-            da, db = dpa if needs.a else None, dpb
-        return Gradients(da, db, dfeatures, _total(dscalars))
+    def _is_direct(self, a: Tensor, b: Tensor, features: Tensor | None, plan: Plan) -> bool:
+        return direct.pays(a, b, features, self.operand_dtype(a.dtype, plan).itemsize == 2)
 
     def empty(self, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
         return empty(shape, dtype)
@@ -198,17 +99,17 @@ class CpuBackend(Backend):
         self, pulled: Tensor, p: Tensor, kind: int, dp: Tensor | None, scalars: Scalars, plan: Plan, dtype: torch.dtype
     ) -> tuple[Tensor, Tensor | None]:
         out, threads = pulled if pulled.dtype == dtype else empty(p.shape, dtype), threads_for(p.numel())
-        dscalars = _scalar_rows(threads, p.dtype) if kind in HOLDS_SCALARS else None
+        dscalars = scalar_rows(threads, p.dtype) if kind in HOLDS_SCALARS else None
         _chain(threads, out, dscalars, pulled, p, kind, dp, make_settings(scalars, plan))
-        return out, _total(dscalars)
+        return out, total_of(dscalars)
 
     def feature_sums(self, out: Tensor, pa: Tensor, pb: Tensor, kind: int) -> None:
-        _feature_kernels(kind)[0](threads_for(pa.numel() * pb.shape[-2]), _batch(pa), out, pa, pb, PROJECTION, UNUSED)
+        _feature_kernels(kind)[0](threads_for(pa.numel() * pb.shape[-2]), batch_of(pa), out, pa, pb, PROJECTION, UNUSED)
 
     def feature_sums_backward(self, grad: Tensor, own: Tensor, other: Tensor, kind: int) -> Tensor:
         out, transposed = empty(own.shape, accumulator(own.dtype)), not grad.is_contiguous()
         threads, stored = threads_for(own.numel() * other.shape[-2]), grad.mT if transposed else grad
-        _feature_kernels(kind)[1](threads, _batch(own), out, 0, stored, int(transposed), own, other, kind, UNUSED)
+        _feature_kernels(kind)[1](threads, batch_of(own), out, 0, stored, int(transposed), own, other, kind, UNUSED)
         return out
 
     def finish(self, sums: Tensor, scalars: Scalars, bias: Tensor | None, plan: Plan, dtype: torch.dtype) -> Tensor:
@@ -220,9 +121,9 @@ class CpuBackend(Backend):
         self, grad: Tensor, sums: Tensor, scalars: Scalars, plan: Plan, dtype: torch.dtype
     ) -> tuple[Tensor, Tensor | None]:
         out, threads = empty(sums.shape, dtype), threads_for(sums.numel())
-        dscalars = None if plan.model == f.MEASURES else _scalar_rows(threads, sums.dtype)
+        dscalars = None if plan.model == f.MEASURES else scalar_rows(threads, sums.dtype)
         _finish_backward(threads, out, dscalars, grad, sums, make_settings(scalars, plan))
-        return out, _total(dscalars)
+        return out, total_of(dscalars)
 
 
 def load(device: torch.device) -> Backend:

@@ -8,9 +8,9 @@ from torch import Tensor
 
 from tversky_kernels.backends.base import Backend
 from tversky_kernels.backends.cpu import scan
+from tversky_kernels.backends.cpu.buffers import empty
 from tversky_kernels.backends.cpu.elementwise import SPAN
-from tversky_kernels.backends.cpu.memory import Matrix, elements, lanes, load, store, zeros
-from tversky_kernels.backends.cpu.products import empty
+from tversky_kernels.backends.cpu.memory import Matrix, elements, lanes, load, load_block, store, zeros
 from tversky_kernels.backends.cpu.ranking import empty_heaps, in_order
 from tversky_kernels.backends.cpu.reductions import POPCOUNT, TILE_COLUMNS, TILE_ROWS, make_pair_sums
 from tversky_kernels.backends.cpu.settings import PROJECTION, UNUSED, f
@@ -46,15 +46,15 @@ def _finish(team: Team, out: Matrix, shared: Matrix, u_counts: Matrix, v_counts:
 def _weighted(team: Team, out: Matrix, u: Matrix, v: Matrix, weights: Matrix, w: Weighting) -> None:
     for pair in share(team, u.rows * v.rows):
         j, i = divmod(pair, u.rows)
-        common = a_only = b_only = zeros(weights, 1, 1)
+        common = a_only = b_only = zeros(weights, 1, 4)
         for word in range(u.columns):
             x, y = elements(u)[i * u.columns + word], elements(v)[j * v.columns + word]
-            for bit in range(0, 32 if x | y else 0, lanes(weights)):
-                weight = load(weights, 0, 32 * word + bit)
+            for bit in range(0, 32 if x | y else 0, 4 * lanes(weights)):
+                weight = load_block(weights, 0, 32 * word + bit, 1, 4)
                 common = where(lanes_of_bits((x & y) >> bit, weight), common + weight, common)
                 a_only = where(lanes_of_bits((x & ~y) >> bit, weight), a_only + weight, a_only)
                 b_only = where(lanes_of_bits((y & ~x) >> bit, weight), b_only + weight, b_only)
-        measured = lane_sums(common), lane_sums(a_only), lane_sums(b_only)
+        measured = lane_sums(lane_sums(common)), lane_sums(lane_sums(a_only)), lane_sums(lane_sums(b_only))
         elements(out)[i * out.columns + j] = first(f.score(measured, w.model, w.theta, w.alpha, w.beta, 0.0))
 
 

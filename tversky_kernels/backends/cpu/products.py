@@ -4,21 +4,18 @@
 does not, but it wants a contiguous left operand and has a higher fixed cost. bfloat16 goes there by itself.
 """
 
-import ctypes
-import mmap
 from functools import cache
 
 import torch
 from torch import Tensor
 
 from tversky_kernels.backends.cpu import elementwise
+from tversky_kernels.backends.cpu.buffers import empty
 from tversky_kernels.backends.cpu.team import Kernel, threads_for
 
 ONEDNN_WORK = 1 << 20  # multiply-adds
 TRANSPOSED_ELEMENTS = 1 << 21  # the left operand is transposed in slabs of this size, which stay in cache
-HUGE_PAGE = 1 << 21
 
-_CPU = torch.device("cpu")
 _transpose = Kernel(elementwise.transpose)
 _HAS_ONEDNN = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability().startswith("AVX")
 
@@ -26,21 +23,6 @@ _HAS_ONEDNN = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cp
 @cache
 def has_bfloat16() -> bool:
     return _HAS_ONEDNN and torch.cpu._is_avx512_bf16_supported()
-
-
-def empty(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
-    """Large blocks come fresh from the system, and huge pages spare most of the faults of filling them."""
-    out = torch.empty(size=shape, dtype=dtype, device=_CPU)  # by keyword, which parses in half the time
-    if out.nbytes >= 4 * HUGE_PAGE and hasattr(mmap, "MADV_HUGEPAGE"):
-        skipped = -out.data_ptr() % HUGE_PAGE
-        start, length = ctypes.c_void_p(out.data_ptr() + skipped), ctypes.c_size_t(out.nbytes - skipped)
-        _libc().madvise(start, length, mmap.MADV_HUGEPAGE)
-    return out
-
-
-@cache
-def _libc() -> ctypes.CDLL:
-    return ctypes.CDLL(None)
 
 
 def product(x: Tensor, y: Tensor) -> Tensor:

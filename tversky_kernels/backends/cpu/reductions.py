@@ -49,8 +49,8 @@ def make_pair_sums(family: int, rows: int, columns: int) -> Any:
 
 
 @cache
-def make_pull(family: int, rows: int) -> Any:
-    vectors = TILE_COLUMNS if family == PRODUCT else 2  # the others keep `own` in registers too
+def make_pull(family: int, rows: int, columns: int) -> Any:
+    vectors = columns if family == PRODUCT else 2  # the others keep `own` in registers too
 
     @routine
     def pull(

@@ -6,18 +6,30 @@ two sketches, |u ∩ v| ≤ (|u| + |v| − h)/2, and also ≤ |u| and ≤ |v|. W
 """
 
 from functools import cache
+from typing import Any
 
 import numpy as np
 from numba.cpython.unsafe.numbers import trailing_zeros
 
-from tversky_kernels.backends.cpu.memory import Matrix, elements, lanes, load, zeros
+from tversky_kernels.backends.cpu.memory import Matrix, elements, lanes, load, load_block, zeros
 from tversky_kernels.backends.cpu.ranking import push
 from tversky_kernels.backends.cpu.settings import f
 from tversky_kernels.backends.cpu.team import Kernel, Team, inlined, routine, share
-from tversky_kernels.backends.cpu.tiles import first, lane_sums, minimum, popcount, to_double, to_single, true_lanes
+from tversky_kernels.backends.cpu.tiles import (
+    VECTOR_BYTES,
+    across,
+    first,
+    lane_sums,
+    minimum,
+    popcount,
+    to_double,
+    to_single,
+    true_lanes,
+)
 from tversky_kernels.binary.engine import Weighting
 
 SKETCH_WORDS = 8  # of 32 bits
+LANES = VECTOR_BYTES // 4
 BLOCK = 1024  # targets that stay in cache while the queries pass
 SLACK = 1e-5  # far above the rounding of the float32 test, relative to its largest term
 
@@ -57,6 +69,22 @@ def shared_bits(u: Matrix, i: int, v: Matrix, j: int) -> int:
     return first(lane_sums(total))
 
 
+@inlined
+def _is_crowded(lanes_left: int) -> bool:
+    """With more than three targets left, counting a whole vector of them at once is faster."""
+    for _ in range(3):
+        lanes_left &= lanes_left - 1
+    return lanes_left != 0
+
+
+@inlined
+def _shared_with_each(u: Matrix, i: int, v: Matrix, start: int) -> Any:
+    total = zeros(u, 1, LANES)
+    for k in range(0, u.columns, LANES):
+        total += popcount(load(u, i, k) & across(load_block(v, start, k, LANES, 1)))
+    return lane_sums(total)
+
+
 @cache
 def scan_kernel(ranked: bool) -> Kernel:
     @routine
@@ -81,19 +109,22 @@ def scan_kernel(ranked: bool) -> Kernel:
         """
         queries = range(u.rows) if split_targets else share(team, u.rows)
         targets = share(team, v.rows) if split_targets else range(v.rows)
-        hits, width, n_bits = 0, lanes(v), 32 * v.columns
+        hits, n_bits = 0, 32 * v.columns
         for start in range(targets.start, targets.stop, BLOCK):
             stop = min(start + BLOCK, targets.stop)
             for i in queries:
                 heap, count = team.member * split_targets * u.rows + i, elements(u_counts)[i]
                 bar = elements(values)[heap * values.columns] if ranked else least
                 p, q, r = _linear_test(w, float(bar), count, n_bits)
-                for base in range(start, stop, width):
+                for base in range(start, stop, LANES):
                     distance, counts = zeros(v, 1, 1), to_single(load(v_counts, 0, base))
                     for word in range(SKETCH_WORDS):
                         distance += popcount(load(v_sketches, word, base) ^ elements(u_sketches)[word * u.rows + i])
                     most = minimum(minimum(counts, count), 0.5 * (counts + count - to_single(distance)))
-                    open_lanes = true_lanes(r <= p * most - q * counts) & ((1 << min(width, stop - base)) - 1)
+                    open_lanes = true_lanes(r <= p * most - q * counts) & ((1 << min(LANES, stop - base)) - 1)
+                    # The first query brings the block into cache, which goes fastest row by row.
+                    if i != queries.start and _is_crowded(open_lanes):
+                        open_lanes &= true_lanes(r <= p * to_single(_shared_with_each(u, i, v, base)) - q * counts)
                     while open_lanes:
                         j, open_lanes = base + trailing_zeros(open_lanes), open_lanes & (open_lanes - 1)
                         common, other = shared_bits(u, i, v, j), elements(v_counts)[j]

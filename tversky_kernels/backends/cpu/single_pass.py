@@ -53,8 +53,8 @@ def forward_kernel(least: bool, soft: bool, rows: int, columns: int) -> Kernel:
 
 
 @cache
-def _make_side(least: bool, soft: bool, rows: int) -> Any:
-    products, minima, soft_minima = (make_pull(family, rows) for family in (PRODUCT, f.LEAST, f.SOFT_LEAST))
+def _make_side(least: bool, soft: bool, rows: int, columns: int) -> Any:
+    products, minima, soft_minima = (make_pull(family, rows, columns) for family in (PRODUCT, f.LEAST, f.SOFT_LEAST))
 
     @routine
     def side_backward(
@@ -90,8 +90,8 @@ def _make_side(least: bool, soft: bool, rows: int) -> Any:
 
 
 @cache
-def backward_kernel(least: bool, soft: bool, rows: int) -> Kernel:
-    side_backward, products = _make_side(least, soft, rows), make_pull(PRODUCT, rows)
+def backward_kernel(least: bool, soft: bool, rows: int, columns: int) -> Kernel:
+    side_backward, products = _make_side(least, soft, rows, columns), make_pull(PRODUCT, rows, columns)
 
     @routine
     def backward(

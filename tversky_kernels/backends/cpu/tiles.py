@@ -256,13 +256,13 @@ def true_lanes(typing: Any, mask: Any) -> Any:
 
 @intrinsic
 def lanes_of_bits(typing: Any, bits: Any, like: Any) -> Any:
-    """The low bits of an integer as a mask for `like`."""
-    mask = Tile(like.element, like.lanes, mask=True)
+    """The low bits of an integer as a mask for a row of vectors."""
+    mask, count = Tile(like.element, like.lanes, 1, like.columns, mask=True), like.lanes * like.columns
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        return cgutils.pack_array(
-            builder, [builder.bitcast(builder.trunc(args[0], ir.IntType(like.lanes)), mask.vector)]
-        )
+        whole = builder.bitcast(builder.trunc(args[0], ir.IntType(count)), ir.VectorType(ir.IntType(1), count))
+        parts = [range(start, start + like.lanes) for start in range(0, count, like.lanes)]
+        return cgutils.pack_array(builder, [shuffle(builder, whole, whole, part) for part in parts])
 
     return mask(types.int64, like), emit
 

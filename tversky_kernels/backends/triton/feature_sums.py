@@ -12,9 +12,9 @@ import triton.language as tl
 from torch import Tensor
 
 from tversky_kernels import formulas
-from tversky_kernels.backends.base import accumulator
+from tversky_kernels.backends.base import accumulator, batch_of
 from tversky_kernels.backends.triton.blocks import Block, Pointer, Size, f, load, place, span, widen
-from tversky_kernels.backends.triton.launch import batch_of, launch, tiles
+from tversky_kernels.backends.triton.launch import launch, tiles
 
 THREADS = 8  # along each side of a tile
 

@@ -50,10 +50,6 @@ def fit(size: int, least: int, most: int) -> int:
     return max(least, min(most, 1 << (size - 1).bit_length()))
 
 
-def batch_of(x: Tensor) -> int:
-    return x.shape[0] if x.dim() == 3 else 1
-
-
 def wide(dtype: torch.dtype) -> Any:
     return tl.float64 if dtype == torch.float64 else tl.float32
 

@@ -11,9 +11,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from tversky_kernels.backends.base import accumulator
+from tversky_kernels.backends.base import accumulator, batch_of
 from tversky_kernels.backends.triton.blocks import Pointer, Several, dot, span, store
-from tversky_kernels.backends.triton.launch import Hardware, batch_of, fit, launch, precision, tiles, wide
+from tversky_kernels.backends.triton.launch import Hardware, fit, launch, precision, tiles, wide
 
 GROUP = tl.constexpr(8)  # row tiles that run together, and so share y in the L2 cache
 SHORTEST_SPLIT = 512

@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from tversky_kernels.backends.base import Forward, Scalars, accumulator, pairs_shape
+from tversky_kernels.backends.base import Forward, Scalars, accumulator, batch_of, pairs_shape
 from tversky_kernels.backends.triton.blocks import (
     Block,
     Pointer,
@@ -26,7 +26,7 @@ from tversky_kernels.backends.triton.blocks import (
     store,
 )
 from tversky_kernels.backends.triton.finish import plan_constants, store_planes, store_scores
-from tversky_kernels.backends.triton.launch import Hardware, batch_of, launch, precision, tiles
+from tversky_kernels.backends.triton.launch import Hardware, launch, precision, tiles
 from tversky_kernels.plan import Plan
 
 ROWS, COLUMNS, DEPTH = 32, 16, 32

@@ -1,0 +1,37 @@
+"""Memory for the CPU kernels to write to."""
+
+import ctypes
+import mmap
+from functools import cache
+
+import torch
+from torch import Tensor
+
+from tversky_kernels.backends.base import accumulator
+
+HUGE_PAGE = 1 << 21
+_CPU = torch.device("cpu")
+
+
+def empty(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+    """Large blocks come fresh from the system, and huge pages spare most of the faults of filling them."""
+    out = torch.empty(size=shape, dtype=dtype, device=_CPU)  # by keyword, which parses in half the time
+    if out.nbytes >= 4 * HUGE_PAGE and hasattr(mmap, "MADV_HUGEPAGE"):
+        skipped = -out.data_ptr() % HUGE_PAGE
+        start, length = ctypes.c_void_p(out.data_ptr() + skipped), ctypes.c_size_t(out.nbytes - skipped)
+        _libc().madvise(start, length, mmap.MADV_HUGEPAGE)
+    return out
+
+
+@cache
+def _libc() -> ctypes.CDLL:
+    return ctypes.CDLL(None)
+
+
+def scalar_rows(threads: int, dtype: torch.dtype) -> Tensor:
+    """A row of the three scalars' gradients for each thread."""
+    return torch.zeros((threads, 3) if threads > 1 else 3, dtype=accumulator(dtype), device=_CPU)
+
+
+def total_of(rows: Tensor | None) -> Tensor | None:
+    return rows if rows is None or rows.dim() == 1 else rows.sum(0)
