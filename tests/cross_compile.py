@@ -49,7 +49,7 @@ def step(
     sizes = (*batch, n, d), (*batch, m, d), (k, d), (1,), (m,)
     a, b, features, scalar, bias = (torch.empty(size, dtype=dtype, device="meta") for size in sizes)
     plan, scalars = make_plan(intersection, difference, model, 0.0, 0.5, model == "ratio"), (scalar,) * 3
-    result = backend.forward(a, b, features, scalars, bias, plan, True)
+    result = backend.forward(a, b, features, scalars, bias, plan, dtype, True)
     if backward:
         backend.backward(result, a, b, features, scalars, plan, Needs(True, True, True, True))
 

@@ -63,7 +63,7 @@ def test_huge_logits_and_masked_classes(small_blocks):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=label)
-def test_as_accurate_as_the_plain_formulas(small_blocks, dtype):
+def test_as_accurate_as_the_plain_formulas(small_blocks, logits, dtype):
     inputs, target = [*problem(18, 6, 20, 40, dtype), quarters(40, dtype=dtype)], targets(18, 40)
     options = {"reduction": "none", "scale": 0.25}
     got, plain = (run(module, inputs, target, **options) for module in (tk, reference))
@@ -72,6 +72,17 @@ def test_as_accurate_as_the_plain_formulas(small_blocks, dtype):
         error, rival = ((result[index] - exact[index]).abs().max() for result in (got, plain))
         assert got[index].dtype == dtype
         assert error <= 2 * rival + 40**0.5 * torch.finfo(torch.float32).eps * exact[index].abs().max()
+
+
+@pytest.mark.parametrize("options", KINDS[:3], ids=label)
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=label)
+def test_held_logits_are_as_wide_as_streamed_ones(path, monkeypatch, dtype, options):
+    inputs, target, results = [*problem(dtype=dtype), None], targets(9, 7), []
+    for limit in 1 << 20, -1:
+        monkeypatch.setattr("tversky_kernels.ops.loss.FEW_LOGITS", limit)
+        with torch.autocast(target.device.type, dtype):
+            results.append(run(tk, inputs, target, **options)[0])
+    torch.testing.assert_close(*results)
 
 
 def test_autocast_gives_a_float32_loss(logits):

@@ -41,10 +41,13 @@ def test_public_ops_pass_opcheck(name, monkeypatch):
 def test_kernel_ops_match_their_fakes(path, plan, bank):
     a, b, features, *scalars = problem(n=3, m=2, dtype=torch.bfloat16)
     inputs, target, needs = (a, b, features if bank else None, *scalars), torch.arange(3), [True, False, bank, True]
-    scores, logits = OPS._scores(*inputs, None, True, *plan), OPS._logit_sums(*inputs, None, target, None, *plan)
+    scores, logits = (
+        OPS._scores(*inputs, None, a.dtype, True, *plan),
+        OPS._logit_sums(*inputs, None, target, None, *plan),
+    )
     for op, arguments in [
-        (OPS._scores, (*inputs, None, True)),
-        (OPS._scores, (*inputs, None, False)),
+        (OPS._scores, (*inputs, None, a.dtype, True)),
+        (OPS._scores, (*inputs, None, torch.float32, False)),
         (OPS._scores_backward, (scores[0], *inputs, *scores[1:], needs)),
         (OPS._logit_sums, (*inputs, None, target, None)),
         (OPS._logit_sums_backward, (logits[0], *inputs, None, target, None, *logits, [*needs, True])),

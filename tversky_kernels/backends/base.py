@@ -86,11 +86,12 @@ class Backend(ABC):
         scalars: Scalars,
         bias: Tensor | None,
         plan: Plan,
+        dtype: torch.dtype,
         keep: bool,
     ) -> Forward:
-        """Score a against b. Without `keep`, only `out` is sure to be filled."""
+        """Score a against b, in `dtype`. Without `keep`, only `out` is sure to be filled."""
         pa, pb = self.project(a, features), self.project(b, features)
-        out, sums = self.compare(pa, pb, scalars, bias, plan, a.dtype)
+        out, sums = self.compare(pa, pb, scalars, bias, plan, dtype)
         return Forward(out, pa, pb, sums)
 
     def backward(

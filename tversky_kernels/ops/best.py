@@ -24,8 +24,8 @@ def best(a: Tensor, b: Tensor, features: Tensor | None, k: int, *rest: Any) -> t
     if a.numel() == 0 or k == 0:
         return _fake(a, b, features, k)
     if a.dim() == 3:
-        values, indices = zip(*(best(x, y, features, k, *rest) for x, y in zip(a, b, strict=True)), strict=True)
-        return torch.stack(values), torch.stack(indices)
+        found = [best(x, y, features, k, *rest) for x, y in zip(a, b, strict=True)]
+        return torch.stack([values for values, _ in found]), torch.stack([indices for _, indices in found])
     a, features = dense(a, features)
     pa = backend.project(a, features)
     rows, columns = blocks(len(a), len(b), pa.shape[1], backend.block_scores)

@@ -84,7 +84,7 @@ def cross_entropy(
     inputs, count = (rows, b, features, (theta, alpha, beta), bias), rows.shape[0] * classes
     # A symbolic count would tie a compiled graph to one side of the limit.
     if sums_of is logit_sums and not z_loss and isinstance(count, int) and count <= FEW_LOGITS:
-        logits = scores(*inputs, plan, backend).to(wide)
+        logits = scores(*inputs, plan, backend, wide)
         loss = F.cross_entropy(
             logits,
             labels,

@@ -49,7 +49,7 @@ def similarity(
     if bias is not None and (bias.dtype == torch.float64) != (a.dtype == torch.float64):
         bias = bias.to(a.dtype)
     plan = make_plan(intersection, difference, model, smoothing, scale, straight_through)
-    out = scores(a, b, features, (theta, alpha, beta), bias, plan, backend)
+    out = scores(a, b, features, (theta, alpha, beta), bias, plan, backend, a.dtype)
     return out if out.dim() == len(shape) else out.view(shape)
 
 
@@ -91,7 +91,7 @@ def measures(
     a, b, features = as_objects(features, normalize, a=a, b=b)
     a, b, shape = as_matrices(a, b)
     plan, unused = make_plan(intersection, difference, "measures", 0.0, 1.0, straight_through), a.new_zeros(())
-    return scores(a, b, features, (unused, unused, unused), None, plan, backend).view(3, *shape)
+    return scores(a, b, features, (unused, unused, unused), None, plan, backend, a.dtype).view(3, *shape)
 
 
 @public_op(f"project(Tensor x, Tensor? features, *, bool normalize=False, {BACKEND}) -> Tensor")

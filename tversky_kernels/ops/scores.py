@@ -29,12 +29,12 @@ def dense(*tensors: Any) -> list[Any]:
 
 
 def _fake_forward(a: Tensor, b: Tensor, features: Tensor | None, *rest: Any) -> tuple[Tensor, ...]:
-    _theta, _alpha, _beta, _bias, keep, *options, _backend = rest
+    _theta, _alpha, _beta, _bias, dtype, keep, *options, _backend = rest
     plan, pairs = make_plan(*options), pairs_shape(a, b)
     projected = keep and features is not None
     pa, pb = (x.new_empty((*x.shape[:-1], features.shape[0]) if projected else 0) for x in (a, b))  # type: ignore[union-attr]
     sums = (len(plan.statistics), *pairs) if keep and not plan.folded else 0
-    return a.new_empty((*plan.output_axes, *pairs)), pa, pb, a.new_empty(sums, dtype=accumulator(a.dtype))
+    return a.new_empty((*plan.output_axes, *pairs), dtype=dtype), pa, pb, a.new_empty(sums, dtype=accumulator(a.dtype))
 
 
 def _vmap_forward(info: Any, axes: tuple[Any, ...], a: Tensor, b: Tensor, *rest: Any) -> tuple[Any, Any]:
@@ -50,19 +50,19 @@ def _vmap_forward(info: Any, axes: tuple[Any, ...], a: Tensor, b: Tensor, *rest:
 
 
 @kernel_op(
-    f"_scores(Tensor a, Tensor b, Tensor? features, {SCALARS}, Tensor? bias, bool keep, {PLAN})"
+    f"_scores(Tensor a, Tensor b, Tensor? features, {SCALARS}, Tensor? bias, ScalarType dtype, bool keep, {PLAN})"
     " -> (Tensor, Tensor, Tensor, Tensor)",
     _fake_forward,
     _vmap_forward,
 )
 def forward_op(a: Tensor, b: Tensor, features: Tensor | None, *rest: Any) -> tuple[Tensor, ...]:
     """The output and, with `keep`, both projections and the sums. What backward will not need is left empty."""
-    theta, alpha, beta, bias, keep, *options, name = rest
+    theta, alpha, beta, bias, dtype, keep, *options, name = rest
     backend = backends.get(name, a.device)
     if a.numel() == 0 or b.numel() == 0:
         return tuple(x.zero_() for x in _fake_forward(a, b, features, *rest))
     a, b, features, bias = dense(a, b, features, bias)
-    out, pa, pb, sums = backend.forward(a, b, features, (theta, alpha, beta), bias, make_plan(*options), keep)
+    out, pa, pb, sums = backend.forward(a, b, features, (theta, alpha, beta), bias, make_plan(*options), dtype, keep)
     if not keep or features is None:
         pa, pb = a.new_empty(0), a.new_empty(0)
     return out, pa, pb, sums if keep and sums is not None else a.new_empty(0, dtype=accumulator(a.dtype))
@@ -116,7 +116,7 @@ def _gradients(ctx: Any, grad: Tensor | None, *_: Any) -> tuple[Tensor | None, .
         gradients = run_backward(backward_op, (grad, *saved), list(needs), *plan.options, ctx.backend)
         da, db, dfeatures, dscalars = (g if need else None for g, need in zip(gradients, needs, strict=True))
     dbias = grad.sum(tuple(range(grad.dim() - 1)), dtype=accumulator(grad.dtype)) if wanted[6] else None
-    return da, db, dfeatures, *split_scalars(dscalars, saved[3:6], wanted[3:6]), dbias, None, None
+    return da, db, dfeatures, *split_scalars(dscalars, saved[3:6], wanted[3:6]), dbias, None, None, None
 
 
 class _Scores(torch.autograd.Function):
@@ -127,8 +127,8 @@ class _Scores(torch.autograd.Function):
 
     @staticmethod
     def forward(*inputs: Any) -> Any:
-        *tensors, plan, backend = inputs
-        return forward_op(*tensors, True, *plan.options, backend)
+        *tensors, plan, backend, dtype = inputs
+        return forward_op(*tensors, dtype, True, *plan.options, backend)
 
     @staticmethod
     def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
@@ -145,24 +145,31 @@ class _DirectScores(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, *inputs: Any) -> Tensor:
-        a, b, features, theta, alpha, beta, bias, ctx.plan, ctx.backend = inputs
+        a, b, features, theta, alpha, beta, bias, ctx.plan, ctx.backend, dtype = inputs
         ctx.direct = backends.get(ctx.backend, a.device)
         with torch._C._DisableAutocast():
-            out, pa, pb, sums = ctx.direct.forward(a, b, features, (theta, alpha, beta), bias, ctx.plan, True)
+            out, pa, pb, sums = ctx.direct.forward(a, b, features, (theta, alpha, beta), bias, ctx.plan, dtype, True)
         ctx.save_for_backward(a, b, features, theta, alpha, beta, pa, pb, sums)
         return out
 
 
 def scores(
-    a: Tensor, b: Tensor, features: Tensor | None, scalars: Scalars, bias: Tensor | None, plan: Plan, backend: str
+    a: Tensor,
+    b: Tensor,
+    features: Tensor | None,
+    scalars: Scalars,
+    bias: Tensor | None,
+    plan: Plan,
+    backend: str,
+    dtype: torch.dtype,
 ) -> Tensor:
     tensors = a, b, features, *scalars, bias
     if is_ordinary(*tensors) and a.numel() and b.numel():
         a, b, features, bias = dense(a, b, features, bias)
         if is_differentiated(*tensors):
-            return _DirectScores.apply(a, b, features, *scalars, bias, plan, backends.resolve(backend, a.device))
+            return _DirectScores.apply(a, b, features, *scalars, bias, plan, backends.resolve(backend, a.device), dtype)
         with torch._C._DisableAutocast():
-            return backends.get(backend, a.device).forward(a, b, features, scalars, bias, plan, False).out
+            return backends.get(backend, a.device).forward(a, b, features, scalars, bias, plan, dtype, False).out
     if is_differentiated(*tensors):
-        return _Scores.apply(*tensors, plan, pin_backend(backend, a.device))[0]
-    return forward_op(*tensors, False, *plan.options, backend)[0]
+        return _Scores.apply(*tensors, plan, pin_backend(backend, a.device), dtype)[0]
+    return forward_op(*tensors, dtype, False, *plan.options, backend)[0]

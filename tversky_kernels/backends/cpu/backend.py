@@ -35,11 +35,12 @@ class CpuBackend(Backend):
         scalars: Scalars,
         bias: Tensor | None,
         plan: Plan,
+        dtype: torch.dtype,
         keep: bool,
     ) -> Forward:
         if features is not None and self._is_direct(a, b, features, plan):
-            return direct.forward(a, b, features, scalars, bias, plan, a.dtype)
-        return super().forward(a, b, features, scalars, bias, plan, keep)
+            return direct.forward(a, b, features, scalars, bias, plan, dtype)
+        return super().forward(a, b, features, scalars, bias, plan, dtype, keep)
 
     def backward(
         self, grad: Forward, a: Tensor, b: Tensor, features: Tensor | None, scalars: Scalars, plan: Plan, needs: Needs

@@ -29,11 +29,12 @@ class TritonBackend(Backend):
         scalars: Scalars,
         bias: Tensor | None,
         plan: Plan,
+        dtype: torch.dtype,
         keep: bool,
     ) -> Forward:
         if single_pass.pays(a, b, features, self.hardware):
-            return single_pass.forward(a, b, features, scalars, bias, plan, a.dtype, keep)
-        return super().forward(a, b, features, scalars, bias, plan, keep)
+            return single_pass.forward(a, b, features, scalars, bias, plan, dtype, keep)
+        return super().forward(a, b, features, scalars, bias, plan, dtype, keep)
 
     def compare(
         self, pa: Tensor, pb: Tensor, scalars: Scalars, bias: Tensor | None, plan: Plan, dtype: torch.dtype
