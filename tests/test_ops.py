@@ -9,6 +9,7 @@ import reference
 import tversky_kernels as tk
 from tests.judge import KINDS, differentiate, label, problem, quarters
 from tversky_kernels.backends.fallback import TorchBackend
+from tversky_kernels.ops.library import REVISION
 
 OPS = torch.ops.tversky_kernels
 PLAN = "min", "ignorematch", "ratio", 0.0, 1.0, False, "auto"
@@ -19,9 +20,6 @@ models = pytest.mark.parametrize("model", reference.MODELS)
 @pytest.fixture(autouse=True)
 def fresh_compiler():
     torch.compiler.reset()
-    # That cache does not notice a change inside a custom op.
-    with torch._functorch.config.patch(enable_autograd_cache=False):
-        yield
 
 
 @pytest.mark.parametrize("name", ["similarity", "paired_similarity", "measures", "salience", "topk", "cross_entropy"])
@@ -92,6 +90,12 @@ def test_every_function_compiles():
 
     inputs, compiled = problem()[:3], torch.compile(everything, fullgraph=True, dynamic=True, backend="aot_eager")
     torch.testing.assert_close(differentiate(compiled, inputs), differentiate(everything, inputs))
+
+
+def test_compiled_graphs_name_the_revision_that_they_traced():
+    graphs = []
+    torch.compile(tk.salience, backend=lambda graph, _: graphs.append(graph.code) or graph)(quarters(2, 3), None)
+    assert f"revision = '{REVISION}'" in graphs[0]
 
 
 def test_compile_under_autocast():

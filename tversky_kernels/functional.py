@@ -15,6 +15,7 @@ from torch import Tensor
 from tversky_kernels import backends
 from tversky_kernels.inputs import Scalar, as_scalars, check_tensor
 from tversky_kernels.ops import loss, public
+from tversky_kernels.ops.library import REVISION
 from tversky_kernels.plan import Difference, Intersection, Model
 
 _ORDINARY = (Tensor, torch.nn.Parameter)
@@ -54,7 +55,7 @@ def _call(op: Callable[..., Any], *args: Any, **options: Any) -> Any:
     # `torch.compile` guards on the choice, and gives it to both passes. An exported program makes its own.
     # The flag, because PyTorch 2.11's compiler reads `is_exporting()` as always true.
     backend = backends.AUTO if torch.compiler._is_exporting_flag else backends.choice.name
-    return getattr(torch.ops.tversky_kernels, op.__name__)(*args, **options, backend=backend)
+    return getattr(torch.ops.tversky_kernels, op.__name__)(*args, **options, backend=backend, revision=REVISION)
 
 
 def _call_sharded(op: Callable[..., Any], *args: Any, **options: Any) -> Any:

@@ -1,7 +1,9 @@
 """Registering `torch.ops.tversky_kernels`, and what the operators have in common."""
 
+import zlib
 from collections.abc import Callable
 from functools import partial
+from pathlib import Path
 from typing import Any, NoReturn
 
 import torch
@@ -15,6 +17,11 @@ LIBRARY = torch.library.Library("tversky_kernels", "DEF")
 # The schema of `Plan.options` and the backend's name, which end the arguments of most kernel ops.
 PLAN = "str intersection, str difference, str model, float smoothing, float scale, bool straight_through, str backend"
 SCALARS = "Tensor theta, Tensor alpha, Tensor beta"
+
+# `torch.compile` keeps what it traced inside an op on disk, under a key that sees only the op's arguments.
+# Passing this as one of them retires those graphs when the library changes.
+_SOURCES = sorted([*Path(__file__).parent.glob("*.py"), *Path(__file__).parents[1].glob("*.py")])
+REVISION = f"{zlib.crc32(b''.join(path.read_bytes() for path in _SOURCES)):x}"
 
 _is_subclass_like = torch._C._dispatch_isTensorSubclassLike
 under_transform = torch._C._are_functorch_transforms_active
@@ -42,13 +49,19 @@ def kernel_op(schema: str, fake: Callable[..., Any], vmap: Callable[..., Any] | 
 
 
 def public_op(schema: str) -> Callable[[Callable[..., Any]], Any]:
-    """Register a function that is built on kernel ops, and return it unchanged."""
+    """Register a function that is built on kernel ops, and return it unchanged.
+
+    The op also takes a `revision`, which it ignores: see `REVISION`.
+    """
 
     def register(function: Callable[..., Any]) -> Any:
-        name = LIBRARY.define(schema)
-        LIBRARY.impl(name, function, "CompositeImplicitAutograd")
+        def run(*args: Any, revision: str = "", **options: Any) -> Any:
+            return function(*args, **options)
+
+        name = LIBRARY.define(schema.replace(") ->", ', str revision="") ->'))
+        LIBRARY.impl(name, run, "CompositeImplicitAutograd")
         # `torch.func` can only transform an `autograd.Function` that it meets before its own dispatch begins.
-        LIBRARY.impl(name, function, "FuncTorchDynamicLayerFrontMode")
+        LIBRARY.impl(name, run, "FuncTorchDynamicLayerFrontMode")
         return function
 
     return register

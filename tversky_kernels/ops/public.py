@@ -132,4 +132,6 @@ def topk(
         check_k(k, shape[-1])
         rest = features, k, theta, alpha, beta, intersection, difference, model, smoothing, scale, False, backend
         values, indices = best(a, b, *rest)
+    if values.dim() == len(shape):
+        return values, indices
     return values.view(*shape[:-1], k), indices.view(*shape[:-1], k)
