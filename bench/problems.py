@@ -78,6 +78,10 @@ def scores(shape: tuple[int, ...], dtype: torch.dtype, training: bool = True, **
     inputs, (n, _, k, m) = tensors(shape, dtype, training), shape
     work = work_of(shape, dtype, training, **options)
     race = versus(partial(tk.similarity, **options), partial(plain.similarity, **options), inputs, work)
+    if work.elements:
+        # In one graph with the rest, the compiler may write out the whole broadcast for the backward pass.
+        apart = partial(plain.similarity, feature_sum=compiled(plain.broadcast_sum), **options)
+        race.rivals["plain, sum compiled"] = stepper(apart, inputs)
     if work.elements and DEVICE == "cpu" and n * m * k > LARGEST_BROADCAST:
         race.rivals["plain"] = out_of_memory
     return race

@@ -61,12 +61,14 @@ def plot(results, path):
     cells = results["tables"]["Targets"]
     figure = Figure(figsize=(9, 1.2 + 0.3 * len(cells)), layout="constrained")
     axes, names = figure.subplots(), [name.rsplit(", ", 2)[0] for name in cells]
-    bars = axes.barh(names, list(map(speed_up, cells.values())), color="#3b78b0")
-    axes.bar_label(bars, fmt="%.1f×", label_type="center", color="white")
+    axes.barh(names, list(map(speed_up, cells.values())), color="#3b78b0")
+    for name, cell in zip(names, cells.values(), strict=True):
+        axes.text(max(speed_up(cell), cell["target"]) + 0.1, name, f"{speed_up(cell):.2f}×", va="center")
+    axes.margins(x=0.1)
     axes.scatter(
         [cell["target"] for cell in cells.values()], names, marker="|", s=220, color="#e08020", label="target", zorder=3
     )
-    axes.set(xlabel="speed-up over the best plain PyTorch, forward + backward", title=results["device"])
+    axes.set(xlabel="training speed-up over the best plain PyTorch", title=results["device"])
     axes.invert_yaxis()
     axes.legend(loc="upper right", frameon=False)
     axes.spines[["top", "right"]].set_visible(False)

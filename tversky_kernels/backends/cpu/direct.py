@@ -11,7 +11,7 @@ from tversky_kernels.backends.cpu.single_pass import backward_kernel, forward_ke
 from tversky_kernels.backends.cpu.team import threads_for
 from tversky_kernels.plan import MINIMA, SOFT_MINIMA, Plan
 
-SMALL_PROJECTION = 1 << 24  # multiply-adds
+SMALL_PROJECTION = 1 << 26  # multiply-adds
 SMALL_COMPARISON = 1 << 21
 THIN = 32  # rows
 MANY_FEATURES, FEW_FEATURES = 128, 32
