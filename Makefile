@@ -25,8 +25,8 @@ report: .venv/has-test
 KERNEL_TESTS := $(patsubst %,tests/test_%.py,formulas inputs ops loss topk binary memory)
 
 gpu-check:
-	$(PYTHON) -m tversky_kernels --device cuda
-	timeout 240 $(PYTHON) -m pytest -q -n auto --maxprocesses 12 $(KERNEL_TESTS) -k "triton or gpu or cuda or billion"
+	timeout 60 $(PYTHON) -m tversky_kernels --device cuda
+	timeout 220 $(PYTHON) -m pytest -q -n auto --maxprocesses 12 $(KERNEL_TESTS) -k "triton or gpu or cuda or billion"
 	timeout 190 $(PYTHON) -m pytest bench -q -s --benchmark-quiet -m headline --seconds 160
 
 gpu-sanitize:
