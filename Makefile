@@ -25,9 +25,11 @@ report: .venv/has-test
 KERNEL_TESTS := $(patsubst %,tests/test_%.py,formulas inputs ops loss topk binary memory)
 
 gpu-check:
-	timeout 60 $(PYTHON) -m tversky_kernels --device cuda
-	timeout 220 $(PYTHON) -m pytest -q -n auto --maxprocesses 12 $(KERNEL_TESTS) -k "triton or gpu or cuda or billion"
-	timeout 190 $(PYTHON) -m pytest bench -q -s --benchmark-quiet -m headline --seconds 160
+	status=0; \
+	timeout 60 $(PYTHON) -m tversky_kernels --device cuda || status=1; \
+	timeout 220 $(PYTHON) -m pytest -q -n auto --maxprocesses 12 $(KERNEL_TESTS) -k "triton or gpu or cuda or billion" || status=1; \
+	timeout 190 $(PYTHON) -m pytest bench -q -s --benchmark-quiet -m headline --seconds 160 || status=1; \
+	exit $$status
 
 gpu-sanitize:
 	for tool in memcheck racecheck; do \

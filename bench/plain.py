@@ -121,3 +121,10 @@ def chunked_topk(score_chunk: Callable[[slice], Tensor], targets: int, k: int, c
     return values, torch.cat([part.indices + start for part, start in zip(found, starts, strict=True)], 1).gather(
         1, order
     )
+
+
+def tanimoto(x: Tensor, y: Tensor, x_counts: Tensor, y_counts: Tensor, ranked: bool) -> object:
+    """The top 10, or the pairs that reach 0.7, of unpacked 0/1 rows."""
+    common = (x @ y.T).float()
+    scores = common / (x_counts[:, None] + y_counts - common)
+    return scores.topk(10) if ranked else (scores >= 0.7).nonzero()

@@ -9,7 +9,7 @@ import torch
 import tversky_kernels as tk
 from bench import plain
 from bench.race import DEVICE, Race, Work
-from tversky_kernels.plan import PER_FEATURE, make_plan
+from tversky_kernels.core.plan import make_plan
 
 # The dtype that the targets are set for.
 MAIN_DTYPE = torch.bfloat16 if DEVICE == "cuda" else torch.float32
@@ -60,11 +60,10 @@ def work_of(
     shape: tuple[int, ...], dtype: torch.dtype, training: bool, pairs: int | None = None, **options: str
 ) -> Work:
     n, d, k, m = shape
-    names = {"intersection": "product", "difference": "ignorematch", "model": "contrast"} | options
-    plan, pairs = make_plan(*names.values(), 0.0, 1.0, False), n * m if pairs is None else pairs
-    terms = [term for statistic in plan.statistics for term in statistic]
-    passes = [1 + training * sum(map(plan.passes_gradient, term)) for term in terms]
-    elements = sum(count for count, term in zip(passes, terms, strict=True) if term[0] in PER_FEATURE)
+    plan = make_plan(True) if options.get("model") == "measures" else make_plan(**options)
+    pairs, pulls = n * m if pairs is None else pairs, [*plan.pulls_on_a.values(), *plan.pulls_on_b.values()]
+    statistics = [*plan.statistics, *pulls * training]
+    passes, elements = [len(s.own) for s in statistics], sum(s.per_feature for s in statistics)
     projections = (1 + 2 * training) * (n + m) * d * k
     traffic = (1 + training) * ((n + m + k) * d + pairs) * dtype.itemsize
     return Work(dtype, projections + (sum(passes) - elements) * pairs * k, elements * pairs * k, traffic)

@@ -10,7 +10,7 @@ import tversky_kernels as tk
 from bench import plain, problems
 from bench.memory import peak_bytes
 from bench.problems import MAIN_DTYPE, describe, stepper, tensors, versus, work_of
-from bench.race import DEVICE, Race, Work
+from bench.race import DEVICE
 
 SMALL, PER_FEATURE, LARGE = (256, 36, 20, 10), (128, 256, 512, 256), (1024, 768, 1024, 768)
 ODD = (203, 77, 333, 151)
@@ -56,16 +56,6 @@ def test_the_rival_computes_the_same_scores(options):
 def test_targets(enter, shape, options, on_cpu, on_gpu):
     race = problems.with_details(problems.scores(shape, MAIN_DTYPE, **options), shape, **options)
     enter("Targets", describe(shape, MAIN_DTYPE, **options), race, on_cpu if DEVICE == "cpu" else on_gpu)
-
-
-@pytest.mark.headline
-@pytest.mark.skipif(DEVICE == "cpu", reason="a GPU's products")
-@pytest.mark.parametrize("shape", [(1024, 1024, 768), (8192, 2048, 8192), (1024, 16384, 768)], ids=str)
-def test_the_product_against_cublas(enter, shape):
-    n, k, m = shape
-    x, y = (torch.randn(rows, k, device=DEVICE, dtype=MAIN_DTYPE) for rows in (n, m))
-    ours = partial(tk.backends.get("triton", x.device).matmul, x, y, MAIN_DTYPE)
-    enter("Products", str(shape), Race(ours, {"cuBLAS": lambda: x @ y.T}, work=Work(MAIN_DTYPE, n * k * m)))
 
 
 @pytest.mark.parametrize("options", [{}, MINIMA], ids=str)

@@ -71,13 +71,7 @@ def test_search(enter, kind, queries, job):
         theirs = torch.cat([torch.from_numpy(hits["coeff"].copy()) for hits in rivals["FPSim2"]()] or [torch.empty(0)])
         assert theirs.max() == ours().values.max() if ranked else len(theirs) == len(ours().values)
     else:
-        x, y = u.unpack().half(), v.unpack().half()
-
-        def product():
-            common = (x @ y.T).float()
-            scores = common / (u.counts[:, None] + v.counts - common)
-            return scores.topk(10) if ranked else (scores >= 0.7).nonzero()
-
+        product = partial(plain.tanimoto, u.unpack().half(), v.unpack().half(), u.counts, v.counts, ranked)
         rivals = {"plain": product, "plain compiled": torch.compile(product)}
     enter("Binary", f"{job}, {queries:,} × 1,000,000, {kind}", Race(ours, rivals), 2)
 

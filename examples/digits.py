@@ -58,8 +58,10 @@ def classifier(make_head):
 
 def step(model, optimizer, x, y):
     optimizer.zero_grad()
-    F.cross_entropy(model(x), y, label_smoothing=0.1).backward()
+    loss = F.cross_entropy(model(x), y, label_smoothing=0.1)
+    loss.backward()
     optimizer.step()
+    return loss.detach()
 
 
 def train(model, x, y, epochs, name):
@@ -77,7 +79,7 @@ def step_times(models, x, y, rounds):
     for _ in range(rounds):
         for model, optimizer, times in runs:
             start = time.perf_counter()
-            step(model, optimizer, x, y)
+            step(model, optimizer, x, y).item()  # waits for a GPU
             times.append(time.perf_counter() - start)
     return [1e3 * statistics.median(times) for _, _, times in runs]
 
@@ -86,16 +88,17 @@ def main(argv=None):
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--quick", action="store_true", help="a few epochs")
     epochs, rounds = (8, 5) if parser.parse_args(argv).quick else (60, 300)
-    x, test_x, y, test_y = read_digits()
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    x, test_x, y, test_y = (part.to(device) for part in read_digits())
 
-    print("The first run compiles the CPU kernels before its first step. Later runs load them from a cache.")
+    print("The first run compiles the kernels before its first step. Later runs load them from a cache.")
     models = {
         "Tversky head": classifier(lambda: tk.TverskyProjection(WIDTH, 10, FEATURES)),
         "nn.Linear": classifier(lambda: nn.Linear(WIDTH, 10)),
     }
     accuracy = {}
     for name, model in models.items():
-        train(model, x, y, epochs, name)
+        train(model.to(device), x, y, epochs, name)
         accuracy[name] = (model(test_x).argmax(1) == test_y).float().mean().item()
 
     ours, plain = copy.deepcopy(models["Tversky head"]), copy.deepcopy(models["Tversky head"])

@@ -24,5 +24,5 @@ def similarity(
 
 
 def hits(scores: Tensor, threshold: float) -> tuple[Tensor, Tensor, Tensor]:
-    rows, columns = (scores >= threshold - 1e-12 * max(1, abs(threshold))).nonzero(as_tuple=True)
+    rows, columns = (scores.float() >= torch.tensor(threshold, dtype=torch.float32)).nonzero(as_tuple=True)
     return rows, columns, scores[rows, columns]

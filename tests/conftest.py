@@ -11,9 +11,10 @@ import tversky_kernels as tk
 GPU = torch.cuda.is_available()
 if not GPU and find_spec("triton"):
     os.environ["TRITON_INTERPRET"] = "1"
-    from tests import interpreter
+    from tests import checked_launches, interpreter
 
     interpreter.install()
+    checked_launches.install()
 if "PYTEST_XDIST_WORKER" in os.environ:
     # Workers already fill the cores. Tests of threading ask for threads themselves.
     os.environ["OMP_NUM_THREADS"] = "1"
@@ -53,17 +54,23 @@ def backend(request):
 @pytest.fixture(params=["torch", "cpu single pass", "cpu project once", "triton single pass", "triton project once"])
 def path(request, monkeypatch):
     """Each backend, forced down each of its paths whatever the shape."""
-    rules = {"cpu": "cpu.direct.pays", "triton": "triton.single_pass.pays"}
+    single = "single" in request.param
     with running_on(request.param.split()[0]) as name:
-        if name in rules:
-            monkeypatch.setattr(f"tversky_kernels.backends.{rules[name]}", lambda *_: "single" in request.param)
+        if name == "cpu":
+            monkeypatch.setattr("tversky_kernels.backends.cpu.small.pays", lambda *_: single)
+        elif name == "triton":
+            from tversky_kernels.backends.triton import single_pass, single_pass_backward
+
+            tile = single_pass.small_tile if single else lambda problem: None
+            monkeypatch.setattr(single_pass, "tile_for", lambda problem, *_, **__: tile(problem))
+            monkeypatch.setattr(single_pass_backward, "pays", lambda *_: single)
         yield request.param
 
 
 @pytest.fixture
 def two_threads(monkeypatch):
     """Even the smallest CPU kernel runs on two threads."""
-    monkeypatch.setattr("tversky_kernels.backends.cpu.team.PARALLEL_WORK", 0)
+    monkeypatch.setattr("tversky_kernels.backends.cpu.simd.openmp.PARALLEL_WORK", 0)
     before = torch.get_num_threads()
     torch.set_num_threads(2)
     yield
@@ -73,8 +80,8 @@ def two_threads(monkeypatch):
 @pytest.fixture
 def small_blocks(backend, monkeypatch):
     """Makes the streaming ops cut even small problems into several blocks each way."""
-    monkeypatch.setattr(type(tk.backends.get(backend, torch.empty(0).device)), "block_scores", 256, raising=False)
-    monkeypatch.setattr("tversky_kernels.ops.blocks.NARROWEST", 16)
+    monkeypatch.setattr(type(tk.backends.get(backend, torch.empty(0).device)), "block_scores", 256)
+    monkeypatch.setattr("tversky_kernels.core.blocks.NARROWEST", 16)
     monkeypatch.setattr("tversky_kernels.ops.loss.FEW_LOGITS", -1)
 
 

@@ -61,6 +61,8 @@ def test_ratio_is_zero_with_an_empty_set_and_one_with_itself(backend, weighted):
 def test_a_score_on_the_threshold_is_a_hit(backend, common, union, threshold):
     targets = torch.tensor([members(range(common - 1)), members(range(common))])
     assert binary.search(members(range(union)), targets, threshold, **TANIMOTO).columns.tolist() == [1]
+    returned = binary.similarity(members(range(union)), targets, **TANIMOTO)[1]
+    assert binary.search(members(range(union)), targets, returned, **TANIMOTO).columns.tolist() == [1]
 
 
 @pytest.mark.parametrize("length", [1, 63, 65, 167, 881, 2048])

@@ -124,6 +124,13 @@ def test_zero_and_negative_scalars(path, model, scalars):
     assert_agrees("similarity", problem()[:3] + [torch.tensor(s, dtype=torch.float64) for s in scalars], model=model)
 
 
+def test_an_unsigned_ratio_uses_the_scalars_magnitudes(path):
+    inputs = problem()[:3] + [torch.tensor(s, dtype=torch.float64) for s in (-0.9, 0, 0.6)]
+    got = differentiate(tk.similarity, inputs, model="ratio", signed=False)
+    expected = differentiate(lambda *x: reference.similarity(*x[:3], *map(abs, x[3:]), model="ratio"), inputs)
+    torch.testing.assert_close(got, expected)
+
+
 @pytest.mark.parametrize("intersection", ["softmin", "pooled_softmin"])
 @pytest.mark.parametrize("dtype", DTYPES[:2], ids=label)
 def test_softmin_of_huge_strengths(path, intersection, dtype):

@@ -4,16 +4,14 @@ import json
 from functools import cache
 
 import pytest
-import torch
 
 from tests.test_processes import python
 
 pytest.importorskip("triton")
-tiling = pytest.importorskip("tversky_kernels.backends.triton.matmul").tiling
 cross_compile = pytest.importorskip("tests.cross_compile")
 
 # Kernels without products or shared memory come out alike on every card, so one card compiles every case.
-SOME = ["large bfloat16", "large float32", "small bfloat16", "odd float16", "binary many"]
+SOME = ["small bfloat16", "small float32", "top-k of many", "binary many"]
 cards = pytest.mark.parametrize(
     "card", [pytest.param(card, marks=pytest.mark.xdist_group(f"sm_{card}")) for card in cross_compile.CARDS]
 )
@@ -41,14 +39,17 @@ def test_launches_fit_without_spills(card):
 
 @cards
 def test_low_precision_products_use_the_tensor_cores(card):
-    for launch in select(card, "matmul_kernel", "float16") + select(card, "single_pass_kernel", "small bfloat16"):
+    forward = select(card, "single_pass_kernel", "small bfloat16", "top-k of many")
+    for launch in forward + select(card, "single_pass_backward_kernel", "small bfloat16"):
         assert {"HMMA", "HGMMA"} & set(launch["opcodes"]), launch
     assert {"IMMA", "IGMMA"} & set(select(card, "binary_kernel", "many")[0]["opcodes"])
 
 
 @cards
-def test_float32_stays_out_of_tf32_by_default(card):
-    for launch in select(card, "matmul_kernel", "float32"):
+def test_float32_stays_out_of_tf32(card):
+    for launch in select(card, "single_pass_kernel", "float32") + select(
+        card, "single_pass_backward_kernel", "float32"
+    ):
         assert not {"HMMA", "HGMMA"} & set(launch["opcodes"]), launch
 
 
@@ -60,11 +61,12 @@ def test_no_atomics(card):
 
 @pytest.mark.xdist_group("sm_90")
 class TestHopper:
-    def test_large_products_are_asynchronous(self):
-        for launch in select(90, "matmul_kernel", "large bfloat16", "huge bfloat16"):
-            loop = [instruction.split(".")[0] for instruction in launch["hot_loop"]]
-            waits = sum(instruction.startswith("WARPGROUP.DEPBAR") for instruction in launch["hot_loop"])
-            assert "LDGSTS" in loop and loop.count("HGMMA") >= 4 * waits and launch["left_in_flight"] == [1], launch
+    def test_float16_gradients_stay_out_of_tf32(self):
+        assert not {"HMMA", "HGMMA"} & set(select(90, "single_pass_backward_kernel", "small float16")[0]["opcodes"])
+
+    def test_ratios_and_roots_are_correctly_rounded(self):
+        found = [x["approximate"] for x in launches(90) if x["case"] in ("small float32", "odd float32")]
+        assert len(found) >= 6 and not any(found)
 
     def test_the_sum_of_minima_is_near_two_instructions_an_element(self):
         loop = select(90, "feature_sums_kernel", "minima bfloat16")[0]["hot_loop"]
@@ -73,16 +75,6 @@ class TestHopper:
     def test_popcount_is_one_instruction(self):
         assert "POPC" in select(90, "binary_kernel", "one")[0]["opcodes"]
 
-    def test_a_small_head_is_one_launch_forward(self):
-        assert [x["kernel"] for x in launches(90) if x["case"] == "small forward"] == ["single_pass_kernel"]
-
     def test_new_lengths_compile_a_bounded_number_of_variants(self):
-        # Triton tells apart lengths of 1, multiples of 16 and the rest, and whether the pairs are a multiple of 16.
-        assert len([x for x in launches(90) if x["case"] == "many lengths"]) <= 3 * 2
-
-
-@pytest.mark.parametrize("itemsize", [2, 4, 8])
-def test_tiles_fit_in_64_kib(itemsize):
-    x = torch.empty(8192, 1024, dtype={2: torch.bfloat16, 4: torch.float32, 8: torch.float64}[itemsize], device="meta")
-    tile = tiling(x, x, cross_compile.Hardware(64 << 10, 40))
-    assert tile.stages >= 2 and tile.stages * (tile.rows + tile.columns) * tile.depth * itemsize <= 64 << 10
+        # Triton tells apart lengths of 1, multiples of 16 and the rest.
+        assert len(select(90, "single_pass_kernel", "many lengths")) == 3

@@ -13,7 +13,7 @@ some_kinds = pytest.mark.parametrize("options", KINDS[:3], ids=label)
 
 @pytest.fixture
 def library_products(monkeypatch):
-    monkeypatch.setattr("tversky_kernels.backends.cpu.direct.pays", lambda *_: False)
+    monkeypatch.setattr("tversky_kernels.backends.cpu.small.pays", lambda *_: False)
 
 
 @pytest.mark.parametrize("size", [1, 19, 63, 65, 257])
@@ -111,14 +111,14 @@ def test_all_but_one_input_frozen(path, trained, model):
     torch.testing.assert_close(got, expected)
 
 
-@pytest.mark.parametrize(("trained", "products"), [((0, 1, 2, 3), 7), ((0,), 3), ((1,), 2), ((2,), 5), ((3,), 2)])
+@pytest.mark.parametrize(("trained", "products"), [((0, 1, 2, 3), 6), ((0,), 2), ((1,), 2), ((2,), 4), ((3,), 1)])
 def test_frozen_inputs_skip_their_products(trained, products):
     inputs = [x.requires_grad_(index in trained) for index, x in enumerate(problem())]
     with tk.use_backend("torch"):
         loss = tk.similarity(*inputs).sum()
     with torch.profiler.profile() as profile:
         loss.backward()
-    assert sum(event.name == "aten::mm" for event in profile.events()) == products
+    assert sum(event.name == "aten::addmm" for event in profile.events()) == products
 
 
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])

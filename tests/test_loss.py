@@ -1,9 +1,11 @@
 import pytest
 import torch
+import torch.nn.functional as F
 
 import reference
 import tversky_kernels as tk
 from tests.judge import KINDS, OPTIONS, differentiate, label, problem, quarters
+from tversky_kernels.backends.pipeline import Backend
 
 
 def targets(n, m):
@@ -94,12 +96,54 @@ def test_autocast_gives_a_float32_loss(logits):
     assert loss.bfloat16() == tk.cross_entropy(*low, target, *layer.scalars(), scale=layer.scale)
 
 
-def test_prototypes_are_projected_once(small_blocks, backend, monkeypatch):
-    kind, projected = type(tk.backends.get(backend, torch.empty(0).device)), []
-    project = kind.project
-    monkeypatch.setattr(kind, "project", lambda self, x, bank: projected.append(len(x)) or project(self, x, bank))
-    run(tk, [*problem(18, 4, 6, 30), None], targets(18, 30))
-    assert projected == [18, 30]
+@pytest.mark.parametrize(("reduction", "sweeps"), [("mean", 1), ("sum", 1), ("none", 2)])
+def test_a_summed_loss_computes_its_logits_once(small_blocks, monkeypatch, reduction, sweeps):
+    compare, rows = Backend.compare, []
+    monkeypatch.setattr(Backend, "compare", lambda self, x, *more: rows.append(len(x.a)) or compare(self, x, *more))
+    run(tk, [*problem(18, 4, 6, 30), None], targets(18, 30), reduction=reduction)
+    assert len(rows) > sweeps and sum(rows) == 18 * sweeps
+
+
+@pytest.mark.parametrize("trained", [False, True])
+def test_no_gradient_is_made_unless_wanted(small_blocks, monkeypatch, trained):
+    inputs, target = [x.requires_grad_(trained) for x in problem(18, 4, 6, 30)[:3]], targets(18, 30)
+    monkeypatch.delattr(Backend, "pull")
+    with torch.set_grad_enabled(not trained):
+        torch.testing.assert_close(tk.cross_entropy(*inputs, target), reference.cross_entropy(*inputs, target))
+
+
+@pytest.mark.parametrize("trained", range(7))
+@pytest.mark.parametrize("model", reference.MODELS)
+def test_backward_runs_twice_for_any_one_input(small_blocks, trained, model):
+    inputs, target = [*problem(9, 4, 6, 30), quarters(30)], targets(9, 30)
+    leaf = inputs[trained].requires_grad_()
+    losses = [m.cross_entropy(*inputs[:3], target, *inputs[3:6], bias=inputs[6], model=model) for m in (tk, reference)]
+    for factor in 3, -0.5:
+        torch.testing.assert_close(*(torch.autograd.grad(factor * loss, leaf, retain_graph=True) for loss in losses))
+
+
+@pytest.mark.parametrize("reduction", ["mean", "none"])
+@pytest.mark.parametrize(("loss_scale", "weight"), [(1, 1), (2**14, 2**-20), (2**-8, 2**18)])
+def test_float16_keeps_small_probabilities_under_any_loss_scale(logits, backend, reduction, loss_scale, weight):
+    """Each wrong class's share of the mean loss's gradient, 1 / (rows·classes), is subnormal in float16."""
+    (n, m), gradients = (64, 2048), []
+    a, b, target = quarters(n, 16).abs(), quarters(m, 16).abs(), torch.zeros(n, dtype=torch.int64)
+    for module, dtype in (tk, torch.float16), (reference, torch.float64):
+        leaf = b.to(dtype).requires_grad_()
+        with torch.autocast(a.device.type, torch.float16, enabled=module is tk):
+            loss = module.cross_entropy(a.to(dtype), leaf, None, target, reduction=reduction).mean()
+        gradients.append(torch.autograd.grad(loss * weight * loss_scale, leaf)[0][1:].double())
+    # Rounding the result to float16 costs half a unit, and each term's own rounding as much again.
+    torch.testing.assert_close(*gradients, rtol=2**-9, atol=2**-24)
+
+
+@pytest.mark.parametrize("smoothing", [0, 0.1])
+def test_an_offset_common_to_all_classes_cancels(small_blocks, smoothing):
+    inputs, target = problem(18, 4, 6, 30, torch.float32)[:3], targets(18, 30)
+    bias = torch.full((30,), -1e9)
+    expected = F.cross_entropy(tk.similarity(*inputs, bias=bias), target, label_smoothing=smoothing)
+    torch.testing.assert_close(tk.cross_entropy(*inputs, target, bias=bias, label_smoothing=smoothing), expected)
+    assert expected > 1
 
 
 @pytest.mark.parametrize(

@@ -25,7 +25,7 @@ def test_scores_never_hold_a_value_for_each_pair_and_feature(device, options):
 
 @pytest.fixture
 def block(device, backend, monkeypatch):
-    monkeypatch.setattr(type(tk.backends.get(backend, torch.empty(0).device)), "block_scores", 1 << 16, raising=False)
+    monkeypatch.setattr(type(tk.backends.get(backend, torch.empty(0).device)), "block_scores", 1 << 16)
 
 
 @pytest.mark.parametrize("model", ["contrast", "ratio"])

@@ -9,11 +9,11 @@ import reference
 import tversky_kernels as tk
 from tests.judge import KINDS, differentiate, label, problem, quarters
 from tversky_kernels.backends.fallback import TorchBackend
-from tversky_kernels.ops.library import REVISION
+from tversky_kernels.core.plan import make_plan
+from tversky_kernels.core.revision import REVISION
 
 OPS = torch.ops.tversky_kernels
-PLAN = "min", "ignorematch", "ratio", 0.0, 1.0, False, "auto"
-FOLDED = "product", "ignorematch", "contrast", 0.0, 1.0, False, "auto"
+PLAN, FOLDED = make_plan(intersection="min", model="ratio").key, make_plan().key
 models = pytest.mark.parametrize("model", reference.MODELS)
 
 
@@ -38,21 +38,18 @@ def test_public_ops_pass_opcheck(name, monkeypatch):
 @pytest.mark.parametrize(("plan", "bank"), [(PLAN, True), (FOLDED, True), (FOLDED, False)])
 def test_kernel_ops_match_their_fakes(path, plan, bank):
     a, b, features, *scalars = problem(n=3, m=2, dtype=torch.bfloat16)
-    inputs, target, needs = (a, b, features if bank else None, *scalars), torch.arange(3), [True, False, bank, True]
-    scores, logits = (
-        OPS._scores(*inputs, None, a.dtype, True, *plan),
-        OPS._logit_sums(*inputs, None, target, None, *plan),
-    )
+    inputs, needs = (a, b, features if bank else None, *scalars, None, plan), (True, False, bank, True)
+    out, *saved = (None if x.dtype == torch.bool else x for x in OPS._forward(*inputs, "auto", a.dtype, True))
+    labelled = a, b, None, *inputs[3:], torch.arange(3), None
     for op, arguments in [
-        (OPS._scores, (*inputs, None, a.dtype, True)),
-        (OPS._scores, (*inputs, None, torch.float32, False)),
-        (OPS._scores_backward, (scores[0], *inputs, *scores[1:], needs)),
-        (OPS._logit_sums, (*inputs, None, target, None)),
-        (OPS._logit_sums_backward, (logits[0], *inputs, None, target, None, *logits, [*needs, True])),
+        (OPS._forward, (*inputs, "auto", a.dtype, True)),
+        (OPS._forward, (*inputs, "auto", torch.float32, False)),
+        (OPS._backward, (out, *inputs, *saved, *needs, "auto")),
+        (OPS._sweep, (*labelled, None, *[False] * 5, "auto")),
+        (OPS._sweep, (*labelled, torch.ones(4, 3), True, True, False, True, True, "auto")),
+        (OPS._rank, (*inputs, 2, "auto")),
     ]:
-        assert torch.library.opcheck(op, (*arguments, *plan), test_utils="test_faketensor") == {
-            "test_faketensor": "SUCCESS"
-        }
+        assert torch.library.opcheck(op, arguments, test_utils="test_faketensor") == {"test_faketensor": "SUCCESS"}
 
 
 @pytest.mark.parametrize("options", KINDS, ids=label)
@@ -193,10 +190,11 @@ def test_backward_uses_the_backend_of_forward(compiled, monkeypatch):
     with tk.use_backend("torch"):
         by_name = function(*inputs)
         by_default.sum().backward()
-    assert calls == ["forward"]
+    assert set(calls) == {"forward"}
+    calls.clear()
     by_name.sum().backward()
     function(*inputs)
-    assert calls == ["forward", "backward"]
+    assert set(calls) == {"backward"}
 
 
 def test_a_named_backend_runs_or_raises():

@@ -30,14 +30,22 @@ def test_ranks_the_scores_that_similarity_gives(small_blocks, dtype, k):
 
 
 @pytest.mark.parametrize("k", [1, 3, 50, 2000])
-@pytest.mark.parametrize("kind", ["torch", "cpu"])
-def test_rankings_with_ties_infinities_and_nans(two_threads, kind, k):
+def test_rankings_with_ties_infinities_and_nans(two_threads, backend, k):
     scores = torch.tensor([0, -0.0, 1, 2, torch.inf, -torch.inf, torch.nan])[torch.randint(7, (6, 3000))]
     scores[0], scores[1], scores[2, 2:], scores[3] = -torch.inf, torch.arange(3000), 1, torch.randn(3000)
-    ranking: Ranking = tk.backends.get(kind, scores.device).ranking(k)
-    for start in range(0, 3000, 70):
-        ranking.offer(scores[:, start : start + 70].contiguous(), start)
+    ranking: Ranking = tk.backends.get(backend, scores.device).ranking(k)
+    step = 700 if backend == "triton" else 70  # several tiles, and few launches
+    for start in range(0, 3000, step):
+        ranking.offer(scores[:, start : start + step].contiguous(), start)
     torch.testing.assert_close(ranking.result(), best(scores, k), rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize("queries", [1, 70])
+@pytest.mark.parametrize("model", reference.MODELS)
+def test_more_tiles_of_targets_than_k(backend, queries, model):
+    a, b = quarters(queries, 20, dtype=torch.bfloat16), quarters(130, 20, dtype=torch.bfloat16).repeat(3, 1)
+    expected = best(tk.similarity(a, b, None, model=model), 2)
+    torch.testing.assert_close(tuple(tk.topk(a, b, None, 2, model=model)), expected, rtol=0, atol=0)
 
 
 @pytest.mark.parametrize(("leading", "batch"), [((), ()), ((2, 3), ()), ((0,), ()), ((2, 3), (2,))])

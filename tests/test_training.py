@@ -10,7 +10,9 @@ import torch.nn.functional as F
 from torch import nn
 
 import tversky_kernels as tk
+from examples import digits
 from examples.digits import read_digits
+from tests.conftest import running_on
 
 OPTIMIZERS = {
     "adam": lambda parameters: torch.optim.Adam(parameters, 1e-3, fused=True),
@@ -100,3 +102,19 @@ def test_reset_parameters_draws_what_the_constructor_does(model):
     layer.reset_parameters()
     torch.manual_seed(1)
     torch.testing.assert_close(layer.state_dict(), tk.TverskyProjection(3, 4, 50, bias=True, model=model).state_dict())
+
+
+def test_the_demo_trains_alike_on_the_triton_and_cpu_backends(monkeypatch):
+    small = pytest.importorskip("tversky_kernels.backends.triton.single_pass_backward")
+    (x, _, y, _), losses, backward, passes = read_digits(), {}, small.backward, []
+    monkeypatch.setattr(small, "backward", lambda *x: passes.append(1) or backward(*x))
+    for name in "cpu", "triton":
+        model = digits.classifier(lambda: tk.TverskyProjection(digits.WIDTH, 10, digits.FEATURES))
+        with running_on(name):
+            device = torch.empty(0).device
+            optimizer = torch.optim.SGD(model.to(device).parameters(), 0.1)
+            losses[name] = [
+                digits.step(model, optimizer, x[:32].to(device), y[:32].to(device)).item() for _ in range(3)
+            ]
+    assert len(passes) == 3 and losses["triton"][-1] < losses["triton"][0] - 0.1
+    assert losses["triton"] == pytest.approx(losses["cpu"], rel=1e-5)

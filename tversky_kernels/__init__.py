@@ -5,11 +5,11 @@ from types import ModuleType
 from typing import TYPE_CHECKING
 
 from tversky_kernels.backends import backend_for, use_backend
+from tversky_kernels.core.values import TopK
 from tversky_kernels.diagnostics import health
 from tversky_kernels.functional import (
     Measures,
     Prepared,
-    TopK,
     cross_entropy,
     measures,
     paired_similarity,

@@ -7,16 +7,18 @@ In all of them, `features` is the bank [K, d], or None if the objects already ho
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, Unpack
 
 import torch
 from torch import Tensor
 
 from tversky_kernels import backends
-from tversky_kernels.inputs import Scalar, as_scalars, check_tensor
+from tversky_kernels.core.options import MeasureOptions, ScoreOptions
+from tversky_kernels.core.revision import REVISION
+from tversky_kernels.core.torch_private import is_exporting
+from tversky_kernels.core.values import TopK
 from tversky_kernels.ops import loss, public
-from tversky_kernels.ops.library import REVISION
-from tversky_kernels.plan import Difference, Intersection, Model
+from tversky_kernels.ops.inputs import Scalar, as_scalars, check_tensor
 
 _ORDINARY = (Tensor, torch.nn.Parameter)
 
@@ -25,11 +27,6 @@ class Measures(NamedTuple):
     common: Tensor
     a_only: Tensor
     b_only: Tensor
-
-
-class TopK(NamedTuple):
-    values: Tensor
-    indices: Tensor
 
 
 @dataclass(frozen=True, eq=False)
@@ -53,8 +50,7 @@ def _call(op: Callable[..., Any], *args: Any, **options: Any) -> Any:
     if not torch.compiler.is_compiling():
         return op(*args, **options)
     # `torch.compile` guards on the choice, and gives it to both passes. An exported program makes its own.
-    # The flag, because PyTorch 2.11's compiler reads `is_exporting()` as always true.
-    backend = backends.AUTO if torch.compiler._is_exporting_flag else backends.choice.name
+    backend = backends.AUTO if is_exporting() else backends.choice.name
     return getattr(torch.ops.tversky_kernels, op.__name__)(*args, **options, backend=backend, revision=REVISION)
 
 
@@ -83,19 +79,20 @@ def _check_tensors(features: Tensor | None, *, sharded: bool = False, **tensors:
 
 
 def _objects(
-    a: Tensor, b: Tensor | Prepared, features: Tensor | None, normalize: bool, sharded: bool = False
-) -> tuple[tuple[Tensor, Tensor, Tensor | None], bool]:
-    """(a, b, features), and whether they are still to be normalised."""
+    a: Tensor, b: Tensor | Prepared, features: Tensor | None, options: MeasureOptions, sharded: bool = False
+) -> tuple[Tensor, Tensor, Tensor | None]:
+    """With prepared targets, this projects a, and takes `normalize` out of the options."""
     if not isinstance(b, Prepared):
         _check_tensors(features, a=a, b=b, sharded=sharded)
-        return (a, b, features), normalize
+        return a, b, features
     _check_tensors(features, a=a)
+    normalize = options.pop("normalize", False)
     if normalize != b.normalize:
         raise ValueError(f"b was prepared with normalize={b.normalize}, but this call has normalize={normalize}")
     given, held = (None if bank is None else list(bank.shape) for bank in (features, b.features))
     if given != held:
         raise ValueError(f"b was prepared with features of shape {held}; got {given}")
-    return (_call(public.project, a, b.features, normalize=normalize), b.projections, None), False
+    return _call(public.project, a, b.features, normalize=normalize), b.projections, None
 
 
 def prepare(b: Tensor, features: Tensor | None, *, normalize: bool = False) -> Prepared:
@@ -113,34 +110,16 @@ def similarity(
     alpha: Scalar = 0.5,
     beta: Scalar = 0.5,
     *,
-    intersection: Intersection = "product",
-    difference: Difference = "ignorematch",
-    model: Model = "contrast",
-    normalize: bool = False,
-    smoothing: float = 0.0,
-    straight_through: bool = False,
-    scale: float = 1.0,
     bias: Tensor | None = None,
+    **options: Unpack[ScoreOptions],
 ) -> Tensor:
     """scale·score + bias for every pair.
 
     a [..., d] and b [M, d] give [..., M]; a [*B, N, d] and b [*B, M, d] give [*B, N, M].
     """
     sharded = _is_dtensor(b)
-    objects, normalize = _objects(a, b, features, normalize, sharded)
-    return (_call_sharded if sharded else _call)(
-        public.similarity,
-        *objects,
-        *as_scalars(a, theta, alpha, beta),
-        bias,
-        intersection=intersection,
-        difference=difference,
-        model=model,
-        normalize=normalize,
-        smoothing=smoothing,
-        scale=scale,
-        straight_through=straight_through,
-    )
+    tensors = *_objects(a, b, features, options, sharded), *as_scalars(a, theta, alpha, beta), bias
+    return (_call_sharded if sharded else _call)(public.similarity, *tensors, **options)
 
 
 def paired_similarity(
@@ -150,52 +129,17 @@ def paired_similarity(
     theta: Scalar = 1.0,
     alpha: Scalar = 0.5,
     beta: Scalar = 0.5,
-    *,
-    intersection: Intersection = "product",
-    difference: Difference = "ignorematch",
-    model: Model = "contrast",
-    normalize: bool = False,
-    smoothing: float = 0.0,
-    straight_through: bool = False,
-    scale: float = 1.0,
+    **options: Unpack[ScoreOptions],
 ) -> Tensor:
     """scale·score of each row of a [..., d] with the same row of b [..., d]. Leading axes broadcast."""
-    objects, normalize = _objects(a, b, features, normalize)
-    return _call(
-        public.paired_similarity,
-        *objects,
-        *as_scalars(a, theta, alpha, beta),
-        intersection=intersection,
-        difference=difference,
-        model=model,
-        normalize=normalize,
-        smoothing=smoothing,
-        scale=scale,
-        straight_through=straight_through,
-    )
+    objects = _objects(a, b, features, options)
+    return _call(public.paired_similarity, *objects, *as_scalars(a, theta, alpha, beta), **options)
 
 
-def measures(
-    a: Tensor,
-    b: Tensor | Prepared,
-    features: Tensor | None,
-    *,
-    intersection: Intersection = "product",
-    difference: Difference = "ignorematch",
-    normalize: bool = False,
-    straight_through: bool = False,
-) -> Measures:
+def measures(a: Tensor, b: Tensor | Prepared, features: Tensor | None, **options: Unpack[MeasureOptions]) -> Measures:
     """f(A∩B), f(A−B) and f(B−A) for every pair, each shaped as `similarity` is."""
-    objects, normalize = _objects(a, b, features, normalize)
-    stacked = _call(
-        public.measures,
-        *objects,
-        intersection=intersection,
-        difference=difference,
-        normalize=normalize,
-        straight_through=straight_through,
-    )
-    return Measures(*stacked.unbind())
+    objects = _objects(a, b, features, options)
+    return Measures(*_call(public.measures, *objects, **options).unbind())
 
 
 def salience(x: Tensor, features: Tensor | None) -> Tensor:
@@ -212,29 +156,11 @@ def topk(
     theta: Scalar = 1.0,
     alpha: Scalar = 0.5,
     beta: Scalar = 0.5,
-    *,
-    intersection: Intersection = "product",
-    difference: Difference = "ignorematch",
-    model: Model = "contrast",
-    normalize: bool = False,
-    smoothing: float = 0.0,
-    scale: float = 1.0,
+    **options: Unpack[ScoreOptions],
 ) -> TopK:
     """The k best rows of b for each row of a, best first and ties to the lower index. The values get no gradient."""
-    objects, normalize = _objects(a, b, features, normalize)
-    values, indices = _call(
-        public.topk,
-        *objects,
-        k,
-        *as_scalars(a, theta, alpha, beta),
-        intersection=intersection,
-        difference=difference,
-        model=model,
-        normalize=normalize,
-        smoothing=smoothing,
-        scale=scale,
-    )
-    return TopK(values, indices)
+    objects = _objects(a, b, features, options)
+    return TopK(*_call(public.topk, *objects, k, *as_scalars(a, theta, alpha, beta), **options))
 
 
 def cross_entropy(
@@ -246,43 +172,26 @@ def cross_entropy(
     alpha: Scalar = 0.5,
     beta: Scalar = 0.5,
     *,
-    intersection: Intersection = "product",
-    difference: Difference = "ignorematch",
-    model: Model = "contrast",
-    normalize: bool = False,
-    smoothing: float = 0.0,
-    straight_through: bool = False,
-    scale: float = 1.0,
     bias: Tensor | None = None,
     class_weight: Tensor | None = None,
     ignore_index: int = -100,
     label_smoothing: float = 0.0,
     z_loss: float = 0.0,
     reduction: Literal["mean", "sum", "none"] = "mean",
+    **options: Unpack[ScoreOptions],
 ) -> Tensor:
     """`F.cross_entropy` on the logits scale·score + bias, without holding them. a is [..., d] and target [...].
 
     `z_loss` adds that multiple of each counted row's squared log-sum-exp, with no class weight.
     """
     sharded = _is_dtensor(b)
-    objects, normalize = _objects(a, b, features, normalize, sharded)
+    objects = _objects(a, b, features, options, sharded)
     _check_tensors(None, target=target, sharded=sharded)
-    return (_call_sharded if sharded else _call)(
-        loss.cross_entropy,
-        *objects,
-        target,
-        *as_scalars(a, theta, alpha, beta),
-        bias,
-        class_weight,
-        intersection=intersection,
-        difference=difference,
-        model=model,
-        normalize=normalize,
-        smoothing=smoothing,
-        scale=scale,
-        straight_through=straight_through,
-        ignore_index=ignore_index,
-        label_smoothing=label_smoothing,
-        z_loss=z_loss,
-        reduction=reduction,
-    )
+    tensors = *objects, target, *as_scalars(a, theta, alpha, beta), bias, class_weight
+    of_loss = {
+        "ignore_index": ignore_index,
+        "label_smoothing": label_smoothing,
+        "z_loss": z_loss,
+        "reduction": reduction,
+    }
+    return (_call_sharded if sharded else _call)(loss.cross_entropy, *tensors, **of_loss, **options)

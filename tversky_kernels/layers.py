@@ -8,8 +8,9 @@ import torch
 from torch import Tensor, nn
 
 from tversky_kernels import functional
-from tversky_kernels.functional import Prepared, TopK
-from tversky_kernels.plan import Difference, Intersection, Model, check_choice, check_options
+from tversky_kernels.core.options import Difference, Intersection, Model, Options, check_choice
+from tversky_kernels.core.values import TopK
+from tversky_kernels.functional import Prepared
 
 Init = Literal["scaled", "uniform"]
 
@@ -54,7 +55,7 @@ class TverskyLayer(nn.Module):
     ) -> None:
         super().__init__()
         _check_sizes(in_features=in_features, num_features=num_features)
-        check_options(intersection, difference, model)
+        Options(intersection=intersection, difference=difference, model=model).checked()
         check_choice("init", init, ("scaled", "uniform"))
         self.in_features, self.num_features, self.init = in_features, num_features, init
         self.intersection, self.difference, self.model = intersection, difference, model
@@ -88,21 +89,14 @@ class TverskyLayer(nn.Module):
 
     def options(self) -> dict[str, Any]:
         """The keywords that give this layer's forward values in the functions."""
-        return {
-            "intersection": self.intersection,
-            "difference": self.difference,
-            "model": self.model,
-            "normalize": self.normalize,
-            "smoothing": self.smoothing,
-            "scale": self.scale,
-        }
+        return {name: getattr(self, name) for name in Options._fields if name != "straight_through"}
 
     def projections(self, x: Tensor) -> Tensor:
         """x·f_k as this layer sees it, for inspection: [..., d] gives [..., K], with no gradient."""
         return functional.prepare(x, self.features, normalize=self.normalize).projections
 
     def _score(self, function: Any, a: Tensor, b: Tensor | Prepared, *args: Any, **extra: Any) -> Tensor:
-        scalars, options = self.scalars(), self.options()
+        scalars, options = (self.theta, self.alpha, self.beta), self.options()
         return function(
             a, b, self.features, *args, *scalars, straight_through=self.straight_through, **options, **extra
         )
@@ -234,7 +228,7 @@ class TverskySimilarity(TverskyLayer):
         return functional.prepare(b, self.features, normalize=self.normalize)
 
     def topk(self, a: Tensor, b: Tensor | Prepared, k: int) -> TopK:
-        return functional.topk(a, b, self.features, k, *self.scalars(), **self.options())
+        return functional.topk(a, b, self.features, k, self.theta, self.alpha, self.beta, **self.options())
 
     def extra_repr(self) -> str:
         return f"{self.in_features}, {super().extra_repr()}"

@@ -5,9 +5,9 @@ from typing import Any
 
 from torch import Tensor
 
-from tversky_kernels.inputs import check_tensor
+from tversky_kernels.core.options import check_choice
 from tversky_kernels.layers import TverskyProjection, TverskySimilarity
-from tversky_kernels.plan import check_choice
+from tversky_kernels.ops.inputs import check_tensor
 
 # That package reduces after it has summed over the features, which the pooled forms do here.
 INTERSECTIONS = {"product": "product", "mean": "mean"} | {

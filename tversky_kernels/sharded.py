@@ -1,7 +1,7 @@
 """Prototypes sharded by class, as a DTensor. Each rank scores the same inputs against its own classes.
 
 Every other tensor is whole and the same on all ranks, as a plain tensor or a replicated DTensor, and ends up with
-its whole gradient. For the loss, the ranks exchange three numbers for each row.
+its whole gradient. For the loss, the ranks exchange four numbers for each row.
 """
 
 from typing import Any
@@ -11,12 +11,15 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.tensor import DTensor, Replicate, Shard
 
-from tversky_kernels.backends.base import Scalars
-from tversky_kernels.inputs import check_per_class
-from tversky_kernels.ops import loss, public
-from tversky_kernels.ops.library import refuse_second_derivative
-from tversky_kernels.ops.logits import logit_sums
-from tversky_kernels.plan import Plan
+from tversky_kernels.backends import AUTO
+from tversky_kernels.core.plan import make_plan
+from tversky_kernels.core.softmax import Labels, RowSums
+from tversky_kernels.core.values import Problem
+from tversky_kernels.ops.autograd import refuse_second_derivative
+from tversky_kernels.ops.inputs import as_problem, check_per_class
+from tversky_kernels.ops.objective import Objective, row_losses
+from tversky_kernels.ops.scores import scores
+from tversky_kernels.ops.streamed import row_sums
 
 BY_CLASS = (Shard(0),)
 
@@ -50,7 +53,7 @@ class _Shard:
         self.mesh, self.prototypes = b.device_mesh, b.to_local()
         self.group, self.rank = self.mesh.get_group(), self.mesh.get_local_rank()
         # DTensor splits as `torch.chunk` does: the last shards may be short or empty.
-        size = -(-len(b) // self.mesh.size())
+        self.count, size = len(b), -(-len(b) // self.mesh.size())
         self.classes = slice(self.rank * size, (self.rank + 1) * size)
 
     def whole(self, name: str, x: Tensor | None) -> Any:
@@ -66,14 +69,14 @@ class _Shard:
     def shared(self, name: str, x: Tensor | None) -> Any:
         return None if x is None else _SumGradient.apply(self.whole(name, x), self.group)
 
-    def scalars(self, scalars: Scalars) -> Scalars:
-        theta, alpha, beta = map(self.shared, ("theta", "alpha", "beta"), scalars)
-        return theta, alpha, beta
-
-    def bias(self, bias: Tensor | None) -> Tensor | None:
+    def problem(self, bias: Any, options: dict[str, Any], **others: Tensor | None) -> Problem:
+        shared = {name: self.shared(name, x) for name, x in others.items()}
+        check_per_class("bias", bias, self.count, self.prototypes.device)
         if isinstance(bias, DTensor) and bias.device_mesh == self.mesh and bias.placements == BY_CLASS:
-            return bias.to_local()
-        return None if bias is None else self.shared("bias", bias)[self.classes]
+            bias = bias.to_local()
+        elif bias is not None:
+            bias = self.shared("bias", bias)[self.classes]
+        return as_problem(b=self.prototypes, bias=bias, plan=make_plan(**options), **shared)
 
     def gather(self, x: Tensor) -> Tensor:
         """Every rank's x, stacked. All ranks go on to the same loss, so the gradient needs no exchange."""
@@ -96,11 +99,10 @@ def similarity(
 ) -> DTensor:
     """The scores, sharded along their last axis."""
     shard = _Shard(b)
-    check_per_class("bias", bias, len(b), a.device)
-    objects = shard.shared("a", a), shard.prototypes, shard.shared("features", features)
-    scores = public.similarity(*objects, *shard.scalars((theta, alpha, beta)), shard.bias(bias), **options)
-    whole = torch.empty(*scores.shape[:-1], len(b), device="meta")
-    return DTensor.from_local(scores, shard.mesh, [Shard(scores.dim() - 1)], shape=whole.shape, stride=whole.stride())
+    problem = shard.problem(bias, options, a=a, features=features, theta=theta, alpha=alpha, beta=beta)
+    own = scores(problem, AUTO, problem.a.dtype).view(*a.shape[:-1], len(problem.b))
+    whole = torch.empty(*a.shape[:-1], len(b), device="meta")
+    return DTensor.from_local(own, shard.mesh, [Shard(own.dim() - 1)], shape=whole.shape, stride=whole.stride())
 
 
 @torch.compiler.disable
@@ -120,24 +122,18 @@ def cross_entropy(
     shard = _Shard(b)
     if isinstance(class_weight, DTensor):
         class_weight = class_weight.full_tensor()
-    objects = shard.shared("a", a), b, shard.shared("features", features)
-    rest = shard.whole("target", target), *shard.scalars((theta, alpha, beta)), bias, class_weight
-    return loss.cross_entropy(*objects, *rest, **options, sums_of=_logit_sums)
+    of_loss = {name: options.pop(name) for name in Objective._fields if name in options}
+    objective = Objective(shard.whole("target", target), class_weight, **of_loss)
+    objective.check(a, b)
+    problem = shard.problem(bias, options, a=a, features=features, theta=theta, alpha=alpha, beta=beta)
+    labels, weights, divisor = objective.by_row(len(b), problem.a)
+    spread = None if labels.spread is None else labels.spread[shard.classes]
+    own = row_sums(problem, Labels(labels.target - shard.classes.start, spread), AUTO)
 
-
-def _logit_sums(
-    a: Tensor,
-    b: DTensor,
-    features: Tensor | None,
-    scalars: Scalars,
-    bias: Tensor | None,
-    target: Tensor,
-    spread: Tensor | None,
-    plan: Plan,
-    backend: str,
-) -> tuple[Tensor, Tensor, Tensor]:
-    shard = _Shard(b)
-    bias, spread = shard.bias(bias), None if spread is None else spread[shard.classes]
-    own = logit_sums(a, shard.prototypes, features, scalars, bias, target - shard.classes.start, spread, plan, backend)
-    log_totals, picked, weighted = shard.gather(own).unbind(1)
-    return log_totals.logsumexp(0), picked.sum(0), weighted.sum(0)
+    each = RowSums(*shard.gather(torch.stack(own)).unbind(1))
+    peak = each.peak.detach().amax(0)
+    shifts, weighted = each.peak.detach() - peak, each.weighted.sum(0)
+    if spread is not None:
+        weighted = weighted + (shifts.nan_to_num(neginf=0.0) * shard.gather(spread.sum(0, keepdim=True))).sum(0)
+    sums = RowSums(peak, (each.log_total + shifts).logsumexp(0), each.picked.sum(0), weighted)
+    return objective.shaped(objective.reduced(row_losses(sums, labels, weights), divisor), problem.a)

@@ -10,8 +10,9 @@ from typing import Literal
 
 import torch
 
-from tversky_kernels.backends.base import Backend
-from tversky_kernels.plan import check_choice
+from tversky_kernels.backends.pipeline import Backend
+from tversky_kernels.core.options import check_choice
+from tversky_kernels.core.torch_private import dispatch_modes
 
 # In place of a backend's name: whatever `use_backend` says when the op runs, and the best for the tensors' device.
 AUTO, FASTEST = "auto", "fastest"
@@ -49,6 +50,11 @@ def backend_for(device: torch.device | str) -> str:
 def resolve(name: str, device: torch.device) -> str:
     name = choice.name if name == AUTO else name
     return _fastest(device) if name == FASTEST else name
+
+
+def pinned(name: str, device: torch.device) -> str:
+    """Fix the choice, so that backward follows forward. A traced graph keeps "auto" and decides when it runs."""
+    return name if dispatch_modes() or torch.compiler.is_compiling() else resolve(name, device)
 
 
 def get(name: str, device: torch.device) -> Backend:

@@ -1,29 +1,34 @@
 """The primitives in plain PyTorch, for any device."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from itertools import product
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from tversky_kernels import formulas as f
-from tversky_kernels.backends.base import Backend, Scalars, accumulator
-from tversky_kernels.plan import HOLDS_SCALARS, Plan
+from tversky_kernels.backends.blas import has_wide_results, product_into
+from tversky_kernels.backends.pipeline import Backend
+from tversky_kernels.backends.primitives import Pulled, WithScalars
+from tversky_kernels.core import formulas as f
+from tversky_kernels.core.plan import FOLDED_SCORE, NO_PLANE, Kinds, Plan
+from tversky_kernels.core.values import Problem, accumulator
 
-BROADCAST_ELEMENTS = 1 << 20
+BROADCAST_ELEMENTS = 1 << 20  # they stay in a CPU's cache
+ALIGNMENT = 16  # elements
 
 
 def _widen(x: Tensor) -> Tensor:
     return x.to(accumulator(x.dtype))
 
 
-def _values(scalars: Scalars, like: Tensor) -> list[Tensor]:
-    return [scalar.reshape(()).to(accumulator(like.dtype)) for scalar in scalars]
+def _numbers(problem: Problem) -> f.Numbers:
+    scalars = (s.reshape(()).to(accumulator(problem.a.dtype)) for s in (problem.theta, problem.alpha, problem.beta))
+    return f.Numbers(*scalars, *problem.plan.numbers)
 
 
 def _six_sums(sums: Tensor, plan: Plan) -> list[Any]:
-    return [sums[slot] if slot >= 0 else 0.0 for slot in plan.slots]
+    return [0.0 if plane == NO_PLANE else sums[plane] for plane in plan.planes]
 
 
 def _batched(x: Tensor) -> Tensor:
@@ -32,7 +37,8 @@ def _batched(x: Tensor) -> Tensor:
 
 def _chunks(a: Tensor, b: Tensor) -> Iterator[tuple[slice, ...]]:
     """Slices of (batch, a's rows, b's rows) whose broadcast over features stays small."""
-    room, axes = max(1, BROADCAST_ELEMENTS // a.shape[2]), []
+    held = 0 if a.is_cpu else a.numel() + b.numel() + a.shape[:2].numel() * b.shape[1]  # launches cost more there
+    room, axes = max(1, max(BROADCAST_ELEMENTS, 2 * held) // a.shape[2]), []
     for size in b.shape[1], a.shape[1], a.shape[0]:
         step = min(size, room)
         axes.append([slice(start, start + step) for start in range(0, size, step)])
@@ -40,32 +46,59 @@ def _chunks(a: Tensor, b: Tensor) -> Iterator[tuple[slice, ...]]:
     return product(*reversed(axes))
 
 
+def _row(terms: Iterable[Tensor]) -> Tensor:
+    return torch.stack([term.sum() for term in terms])[None]
+
+
 class TorchBackend(Backend):
+    def buffer(self, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
+        """cuBLAS's fastest kernels need rows that start on aligned addresses."""
+        *leading, columns = shape
+        if columns == 1 or columns % ALIGNMENT == 0:
+            return self.empty(shape, dtype, device)
+        return self.empty((*leading, columns + -columns % ALIGNMENT), dtype, device)[..., :columns]
+
+    def operand_dtype(self, problem: Problem) -> torch.dtype:
+        a = problem.a
+        return a.dtype if has_wide_results(a.dtype, a.device) else accumulator(a.dtype)
+
+    def project(self, x: Tensor, features: Tensor | None) -> Tensor:
+        if features is None:
+            return x
+        out = self.buffer((*x.shape[:-1], len(features)), x.dtype, x.device)
+        product_into(out.flatten(0, -2), x.flatten(0, -2), features)
+        return out
+
     def matmul(
         self, x: Tensor, y: Tensor, dtype: torch.dtype | None = None, scale: float = 1.0, bias: Tensor | None = None
     ) -> Tensor:
-        out = x @ y.mT
-        if scale != 1:
-            out.mul_(scale)
-        if bias is not None:
-            out.add_(bias)
-        return out.to(dtype or out.dtype)
+        new = self.empty if dtype else self.buffer
+        out = new((*x.shape[:-1], y.shape[-2]), dtype or accumulator(x.dtype), x.device)
+        return product_into(out if bias is None else out.copy_(bias), x, y, scale, add=bias is not None)
 
-    def operands(self, p: Tensor, kinds: tuple[int, ...], scalars: Scalars, plan: Plan) -> Tensor:
-        p = _widen(p)
-        parts = [f.operand(p, kind, *_values(scalars, p)).to(p.dtype) for kind in kinds]
-        return parts[0] if len(parts) == 1 else torch.cat(parts, -1)
+    def matmul_into(self, out: Tensor, x: Tensor, y: Tensor) -> None:
+        product_into(out, x, y)
 
-    def chain(
-        self, pulled: Tensor, p: Tensor, kind: int, dp: Tensor | None, scalars: Scalars, plan: Plan, dtype: torch.dtype
-    ) -> tuple[Tensor, Tensor | None]:
-        p, pulled = _widen(p), pulled.mul_(plan.scale)
-        step = f.step_slope(p, f.step_sharpness(p.square().mean(-1, keepdim=True))) if plan.straight_through else 0.0
-        term = f.operand_backward(pulled, p, step, kind, *_values(scalars, p))
-        dp = (term if dp is None else term.add_(dp)).to(dtype)
-        if kind not in HOLDS_SCALARS:
-            return dp, None
-        return dp, torch.stack([terms.sum() for terms in f.operand_scalars_backward(pulled, p, kind)])
+    def matmul_add(self, total: Tensor, x: Tensor, y: Tensor) -> Tensor:
+        return product_into(total, x, y, add=True)
+
+    def operands(self, p: Tensor, kinds: Kinds, problem: Problem) -> Tensor:
+        out = self.buffer((*p.shape[:-1], len(kinds) * p.shape[-1]), self.operand_dtype(problem), p.device)
+        p, numbers = _widen(p), _numbers(problem)
+        for part, kind in zip(out.chunk(len(kinds), -1), kinds, strict=True):
+            part.copy_(f.operand(p, kind, numbers))
+        return out
+
+    def chain(self, pulled: Iterable[Pulled], p: Tensor, problem: Problem, dtype: torch.dtype) -> WithScalars:
+        p, numbers, through = _widen(p), _numbers(problem), problem.plan.options.straight_through
+        step = f.step_slope(p, f.step_sharpness(p.square().mean(-1, keepdim=True))) if through else 0.0
+        dp, rows = torch.zeros_like(p), []
+        for kinds, grads in pulled:
+            for kind, grad in zip(kinds, grads.mul_(numbers.scale).chunk(len(kinds), -1), strict=True):
+                dp += f.operand_backward(grad, p, step, kind, numbers)
+                if kind in FOLDED_SCORE.own:
+                    rows.append(_row(f.operand_scalars_backward(grad, p, kind)))
+        return WithScalars(dp.to(dtype), torch.cat(rows) if rows else None)
 
     def feature_sums(self, out: Tensor, pa: Tensor, pb: Tensor, kind: int) -> None:
         out, a, b = _batched(out), _batched(_widen(pa).relu()), _batched(_widen(pb).relu())
@@ -73,31 +106,34 @@ class TorchBackend(Backend):
             out[z, i, j] = f.feature_term(a[z, i, None], b[z, None, j], kind).sum(-1)
 
     def feature_sums_backward(self, grad: Tensor, own: Tensor, other: Tensor, kind: int) -> Tensor:
-        grad, a, b = _batched(grad), _batched(_widen(own)), _batched(_widen(other))
-        out = torch.zeros_like(a)
+        grad, a, b = _batched(_widen(grad)), _batched(_widen(own)), _batched(_widen(other))
+        out = a.new_zeros(a.shape)
         for z, i, j in _chunks(a, b):
             out[z, i] += f.feature_term_backward(grad[z, i, j, None], a[z, i, None], b[z, None, j], kind).sum(-2)
         return out.view(own.shape)
 
-    def finish(self, sums: Tensor, scalars: Scalars, bias: Tensor | None, plan: Plan, dtype: torch.dtype) -> Tensor:
+    def finish(self, sums: Tensor, problem: Problem, dtype: torch.dtype) -> Tensor:
+        plan, numbers = problem.plan, _numbers(problem)
         measured = f.measure(_six_sums(sums, plan), plan.intersection, plan.difference)
         if plan.model == f.MEASURES:
             return torch.stack(measured).to(dtype)
-        theta, alpha, beta = _values(scalars, sums)
-        out = f.score(measured, plan.model, theta, alpha, beta, plan.smoothing).mul_(plan.scale)
-        return (out if bias is None else out.add_(bias)).to(dtype)
+        out = f.score(measured, plan.model, numbers).mul_(numbers.scale)
+        return (out if problem.bias is None else out.add_(problem.bias)).to(dtype)
 
-    def finish_backward(
-        self, grad: Tensor, sums: Tensor, scalars: Scalars, plan: Plan, dtype: torch.dtype
-    ) -> tuple[Tensor, Tensor | None]:
-        six, of_measures, dscalars = _six_sums(sums, plan), grad.to(sums.dtype), None
+    def finish_backward(self, grad: Tensor, sums: Tensor, problem: Problem) -> WithScalars:
+        plan, numbers = problem.plan, _numbers(problem)
+        six, of_measures, rows = _six_sums(sums, plan), grad.to(sums.dtype), None
         if plan.model != f.MEASURES:
             measured = f.measure(six, plan.intersection, plan.difference)
-            theta, alpha, beta = _values(scalars, sums)
-            of_measures, terms = f.score_backward(of_measures, measured, plan.model, theta, alpha, beta, plan.smoothing)
-            dscalars = torch.stack([term.sum() for term in terms]) * plan.scale
-        of_sums = f.measure_backward(of_measures, six, plan.intersection, plan.difference)
-        return torch.stack([of_sums[place] for place, slot in enumerate(plan.slots) if slot >= 0]), dscalars
+            of_measures, terms = f.score_backward(of_measures, measured, plan.model, numbers)
+            rows = _row(terms) * numbers.scale
+        of_sums = dict(
+            zip(f.SUMS, f.measure_backward(of_measures, six, plan.intersection, plan.difference), strict=True)
+        )
+        out = self.buffer(sums.shape, self.gradient_dtype(problem), sums.device)
+        for plane, statistic in zip(out, plan.statistics, strict=True):
+            plane.copy_(of_sums[statistic.name])
+        return WithScalars(out, rows)
 
 
 def load(device: torch.device) -> Backend:

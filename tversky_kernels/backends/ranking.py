@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor
 
+from tversky_kernels.core.values import TopK
+
 
 class Ranking:
     """Best first, ties to the lower index, and NaN above everything as in `torch.topk`. Offer columns in order."""
@@ -18,10 +20,10 @@ class Ranking:
         if sum(values.shape[1] for values in self.values) >= max(4 * self.k, 1024):
             self._merge()
 
-    def result(self) -> tuple[Tensor, Tensor]:
+    def result(self) -> TopK:
         self._merge()
         values, order = self.values[0].sort(dim=1, descending=True, stable=True)
-        return values, self.indices[0].gather(1, order)
+        return TopK(values, self.indices[0].gather(1, order))
 
     def _merge(self) -> None:
         values, indices = torch.cat(self.values, 1), torch.cat(self.indices, 1)
@@ -41,7 +43,7 @@ class Ranking:
         self.indices.append(indices)
 
 
-def joined(rankings: list[Ranking]) -> tuple[Tensor, Tensor]:
+def joined(rankings: list[Ranking]) -> TopK:
     """The results for consecutive groups of rows, as one."""
-    values, indices = zip(*(ranking.result() for ranking in rankings), strict=True)
-    return (values[0], indices[0]) if len(values) == 1 else (torch.cat(values), torch.cat(indices))
+    results = [ranking.result() for ranking in rankings]
+    return results[0] if len(results) == 1 else TopK(*map(torch.cat, zip(*results, strict=True)))

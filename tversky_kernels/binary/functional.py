@@ -11,14 +11,16 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from tversky_kernels import formulas
-from tversky_kernels.binary.bits import Bits
-from tversky_kernels.binary.engine import COMMON, Weighting, engine_for, measures_of, untraced, weighted_measures
+from tversky_kernels.backends.binary import COMMON, Comparison, Weighting, measures_of, weighted_measures
 from tversky_kernels.binary.packing import pack
-from tversky_kernels.functional import TopK
-from tversky_kernels.inputs import Scalar, check_k
-from tversky_kernels.ops.library import is_differentiated
-from tversky_kernels.plan import MODELS, Model, check_choice
+from tversky_kernels.binary.running import engine_for, home_device, untraced
+from tversky_kernels.core import formulas
+from tversky_kernels.core.bits import Bits
+from tversky_kernels.core.options import Model, check_choice
+from tversky_kernels.core.plan import MODELS
+from tversky_kernels.core.torch_private import is_differentiated
+from tversky_kernels.core.values import TopK
+from tversky_kernels.ops.inputs import Scalar, check_k
 
 # Counts pass through float32, which holds every integer up to this.
 MOST_BITS = 1 << 24
@@ -48,13 +50,13 @@ def similarity(
     if 0 in shape:
         return u.words.new_empty(shape, dtype=torch.float32)
     if not is_differentiated(weights, *(s for s in (theta, alpha, beta) if isinstance(s, Tensor))):
-        return engine.similarity(u, v, weighting, weights).view(shape)
+        return engine.similarity(Comparison(u, v, weighting, weights)).view(shape)
     if weights is None:
-        measured = measures_of(engine.similarity(u, v, COMMON, None).double(), u, v)
+        measured = measures_of(engine.similarity(Comparison(u, v, COMMON)).double(), u, v)
     else:
         measured = weighted_measures(u, v, weights, F.linear)
     theta, alpha, beta = (s.reshape(()) if isinstance(s, Tensor) else s for s in (theta, alpha, beta))
-    return formulas.score(measured, weighting.model, theta, alpha, beta, 0.0).float().view(shape)
+    return formulas.score(measured, weighting.model, formulas.Numbers(theta, alpha, beta)).float().view(shape)
 
 
 @untraced
@@ -76,7 +78,7 @@ def topk(
     check_k(k, len(v))
     if 0 in shape:
         return TopK(u.words.new_empty(shape, dtype=torch.float32), u.words.new_empty(shape))
-    values, indices = engine_for(u.device).topk(u.as_rows(), v, k, weighting, weights)
+    values, indices = engine_for(u.device).topk(Comparison(u.as_rows(), v, weighting, weights), k)
     return TopK(values.reshape(shape), indices.reshape(shape))
 
 
@@ -95,7 +97,7 @@ def search(
 ) -> Hits:
     """Every pair that scores `threshold` or more, by row and then column. A single vector is row 0.
 
-    Scores are compared in float64 with a relative slack of 1e-12, so that 4/5 meets 0.8.
+    Both are compared as float32, so 4/5 meets 0.8, and a returned score finds its own pair.
     """
     u, v, weighting, weights = _checked(u, v, (theta, alpha, beta), model, weights)
     u, v, threshold = _table("u", u), _table("v", v), float(threshold)
@@ -103,8 +105,8 @@ def search(
         raise ValueError("threshold must be a number; got nan")
     if len(u) == 0 or len(v) == 0:
         return Hits(u.words.new_empty(0), u.words.new_empty(0), u.words.new_empty(0, dtype=torch.float32))
-    least = threshold if math.isinf(threshold) else threshold - 1e-12 * max(1, abs(threshold))
-    pairs, values = engine_for(u.device).search(u, v, least, weighting, weights)
+    least = torch.tensor(threshold, dtype=torch.float32, device="cpu").item()
+    pairs, values = engine_for(u.device).search(Comparison(u, v, weighting, weights), least)
     pairs, order = pairs.sort()
     return Hits(pairs // len(v), pairs % len(v), values[order])
 
@@ -115,13 +117,11 @@ def _table(name: str, bits: Bits) -> Bits:
     return bits.as_rows()
 
 
-def _checked(
-    u: Any, v: Any, scalars: tuple[Scalar, ...], model: str, weights: Any
-) -> tuple[Bits, Bits, Weighting, Tensor | None]:
+def _checked(u: Any, v: Any, scalars: tuple[Scalar, ...], model: str, weights: Any) -> Comparison:
     check_choice("model", model, MODELS)
     theta, alpha, beta = map(_number, ("theta", "alpha", "beta"), scalars)
     # Lists and arrays have no device of their own, so they follow the other side.
-    device = next((x.device for x in (v, u) if isinstance(x, (Bits, Tensor))), "cpu")
+    device = next((x.device for x in (v, u) if isinstance(x, (Bits, Tensor))), None) or home_device()
     u, v = (pack(x) if isinstance(x, (Bits, Tensor)) else pack(x).to(device) for x in (u, v))
     if u.n_bits != v.n_bits:
         raise ValueError(f"u has {u.n_bits} positions, but v has {v.n_bits}")
@@ -129,7 +129,9 @@ def _checked(
         raise ValueError(f"vectors can have at most {MOST_BITS} positions; got {u.n_bits}")
     if u.device != v.device:
         raise ValueError(f"u is on {u.device}, but v is on {v.device}")
-    return u, v, Weighting(theta, alpha, beta, MODELS[model]), None if weights is None else _weights(weights, u)
+    return Comparison(
+        u, v, Weighting(theta, alpha, beta, MODELS[model]), None if weights is None else _weights(weights, u)
+    )
 
 
 def _number(name: str, value: Scalar) -> float:

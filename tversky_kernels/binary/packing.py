@@ -9,10 +9,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tversky_kernels.binary.bits import WORD_BITS, Bits
-from tversky_kernels.binary.engine import engine_for, untraced
-from tversky_kernels.ops.blocks import slices
-from tversky_kernels.plan import check_choice
+from tversky_kernels.binary.running import packer_for, untraced
+from tversky_kernels.core.bits import WORD_BITS, Bits
+from tversky_kernels.core.blocks import slices
+from tversky_kernels.core.options import check_choice
 
 CHUNK_ELEMENTS = 1 << 20
 # A word of eight 0/1 bytes, times this, has them as the bits of its top byte.
@@ -91,7 +91,7 @@ def _as_array(x: Any) -> Any:
 def _fill(x: Any, n_bits: int, write: Callable[[Tensor, Any], None]) -> Bits:
     """`write(out, chunk)` turns rows of x into rows of bytes."""
     leading, device = tuple(x.shape[:-1]), x.device if isinstance(x, Tensor) else torch.device("cpu")
-    rows, engine = x.reshape(prod(leading), x.shape[-1]), engine_for(device)
+    rows, engine = x.reshape(prod(leading), x.shape[-1]), packer_for(device)
     words = engine.backend.empty((len(rows), -(-n_bits // WORD_BITS)), torch.int64, device)
     counts = words.new_empty(len(rows), dtype=torch.int32)
     for chunk in slices(len(rows), CHUNK_ELEMENTS // x.shape[-1]) if len(rows) else ():

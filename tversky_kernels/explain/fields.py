@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from tversky_kernels.functional import TopK, salience
-from tversky_kernels.inputs import check_k
 from tversky_kernels.layers import TverskyLayer
+from tversky_kernels.ops.inputs import check_k
 
 
 @dataclass(frozen=True, eq=False)

@@ -4,8 +4,8 @@ import torch
 from torch import Tensor, nn
 
 from tversky_kernels.explain.shares import Shares, against_prototype
-from tversky_kernels.inputs import check_tensor
 from tversky_kernels.layers import TverskySimilarity
+from tversky_kernels.ops.inputs import check_tensor
 
 
 class PrototypeClassifier(nn.Module):

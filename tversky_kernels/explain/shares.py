@@ -6,10 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tversky_kernels import formulas, functional
-from tversky_kernels.backends.base import accumulator
+from tversky_kernels import functional
+from tversky_kernels.core import formulas
+from tversky_kernels.core.options import Model
+from tversky_kernels.core.values import accumulator
 from tversky_kernels.layers import TverskyLayer, TverskyProjection
-from tversky_kernels.plan import Model
 
 
 @dataclass(frozen=True, eq=False)
@@ -47,7 +48,7 @@ class Shares:
         if self.model == "contrast":
             return self.total.sum(-1) + self.bias
         sums = self.common.sum(-1), self.a_only.sum(-1), self.b_only.sum(-1)
-        return self.scale * formulas.score(sums, formulas.RATIO, 1.0, 1.0, 1.0, self.smoothing) + self.bias
+        return self.scale * formulas.score(sums, formulas.RATIO, formulas.Numbers(1, 1, 1, self.smoothing)) + self.bias
 
 
 @torch.no_grad()

@@ -11,8 +11,8 @@ from transformers.modeling_utils import slice_logits_to_keep
 from transformers.utils import can_return_tuple
 
 from tversky_kernels.hf.model import ConvertedModel
-from tversky_kernels.inputs import is_autocast
 from tversky_kernels.layers import TverskyProjection
+from tversky_kernels.ops.inputs import is_autocast
 
 
 class ConvertedCausalLM(ConvertedModel):

@@ -7,19 +7,18 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from tversky_kernels import backends
-from tversky_kernels.ops.library import kernel_op, pin_backend, under_transform
+from tversky_kernels.core.torch_private import under_transform
+from tversky_kernels.ops.registry import kernel_op
 
 # Below this many multiply-adds, the op would cost more than any backend could save.
 SMALL = 1 << 22
 
 
-@kernel_op(
-    "_product(Tensor x, Tensor y, str backend) -> Tensor", lambda x, y, backend: x.new_empty((x.shape[0], y.shape[0]))
-)
-def product_op(x: Tensor, y: Tensor, backend: str) -> Tensor:
+@kernel_op(lambda x, y, backend: x.new_empty((x.shape[0], y.shape[0])))
+def product(x: Tensor, y: Tensor, backend: str) -> Tensor:
     if x.numel() == 0 or y.numel() == 0:
         return x.new_zeros((len(x), len(y)))
-    return backends.get(backend, x.device).matmul(x, y, x.dtype)
+    return backends.get(backend, x.device).matmul(x, y, x.dtype).contiguous()
 
 
 class _Product(torch.autograd.Function):
@@ -27,7 +26,7 @@ class _Product(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, y: Tensor, backend: str) -> Tensor:
         ctx.save_for_backward(x, y)
         ctx.backend = backend
-        return product_op(x, y, backend)
+        return product(x, y, backend)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
@@ -44,5 +43,5 @@ def project(x: Tensor, features: Tensor | None, backend: str) -> Tensor:
     # A symbolic size would tie a compiled graph to one side of the limit.
     if under_transform() or (not chosen and isinstance(work, int) and work < SMALL):
         return F.linear(x, features)
-    flat = _Product.apply(x.reshape(-1, x.shape[-1]), features, pin_backend(backend, x.device))
+    flat = _Product.apply(x.reshape(-1, x.shape[-1]), features, backends.pinned(backend, x.device))
     return flat.view(*x.shape[:-1], features.shape[0])

@@ -1,19 +1,25 @@
 """The CPU kernels as the pipeline's primitives, with the single pass in front of them."""
 
+from collections.abc import Iterable
 from functools import cache
 
 import torch
 from torch import Tensor
 
-from tversky_kernels import formulas as f
-from tversky_kernels.backends.base import Backend, Forward, Gradients, Needs, Scalars, accumulator, batch_of
-from tversky_kernels.backends.cpu import direct, elementwise, products
-from tversky_kernels.backends.cpu.buffers import empty, scalar_rows, total_of
+from tversky_kernels.backends.binary import Engine
+from tversky_kernels.backends.cpu import elementwise, products, small
+from tversky_kernels.backends.cpu.binary import CpuEngine
+from tversky_kernels.backends.cpu.buffers import empty, scalar_rows
 from tversky_kernels.backends.cpu.ranking import HeapRanking
 from tversky_kernels.backends.cpu.reductions import TILE_COLUMNS, TILE_ROWS, make_pair_sums, make_pull
-from tversky_kernels.backends.cpu.settings import PROJECTION, UNUSED, make_settings
-from tversky_kernels.backends.cpu.team import Kernel, threads_for
-from tversky_kernels.plan import A_SHARED, HOLDS_SCALARS, MINIMA, Plan
+from tversky_kernels.backends.cpu.settings import NONE, PROJECTION, UNUSED, Settings, make_settings
+from tversky_kernels.backends.cpu.simd.kernel import Kernel
+from tversky_kernels.backends.cpu.simd.openmp import threads_for
+from tversky_kernels.backends.pipeline import Backend
+from tversky_kernels.backends.primitives import Pulled, WithScalars
+from tversky_kernels.core import formulas as f
+from tversky_kernels.core.plan import A_SHARED, FOLDED_SCORE, MINIMA, Kinds
+from tversky_kernels.core.values import Gradients, Needs, Problem, Saved, Scored, accumulator, batch_of
 
 _operands, _chain = Kernel(elementwise.operands), Kernel(elementwise.chain)
 _finish, _finish_backward = Kernel(elementwise.finish), Kernel(elementwise.finish_backward)
@@ -27,45 +33,18 @@ def _feature_kernels(kind: int) -> tuple[Kernel, Kernel]:
 class CpuBackend(Backend):
     block_scores = 1 << 20  # a block of scores stays in cache
 
-    def forward(
-        self,
-        a: Tensor,
-        b: Tensor,
-        features: Tensor | None,
-        scalars: Scalars,
-        bias: Tensor | None,
-        plan: Plan,
-        dtype: torch.dtype,
-        keep: bool,
-    ) -> Forward:
-        if features is not None and self._is_direct(a, b, features, plan):
-            return direct.forward(a, b, features, scalars, bias, plan, dtype)
-        return super().forward(a, b, features, scalars, bias, plan, dtype, keep)
+    def forward(self, problem: Problem, dtype: torch.dtype, keep: bool) -> Scored:
+        if small.pays(problem, self.operand_dtype(problem).itemsize == 2):
+            return small.forward(problem, dtype)
+        return super().forward(problem, dtype, keep)
 
-    def backward(
-        self, grad: Forward, a: Tensor, b: Tensor, features: Tensor | None, scalars: Scalars, plan: Plan, needs: Needs
-    ) -> Gradients:
-        if features is not None and self._is_direct(a, b, features, plan):
-            return direct.backward(grad, a, b, features, scalars, plan, needs)
-        return super().backward(grad, a, b, features, scalars, plan, needs)
+    def backward(self, grad: Tensor, problem: Problem, saved: Saved, needs: Needs) -> Gradients:
+        if small.pays(problem, self.operand_dtype(problem).itemsize == 2):
+            return small.backward(grad, problem, saved, needs)
+        return super().backward(grad, problem, saved, needs)
 
-    def compare(
-        self, pa: Tensor, pb: Tensor, scalars: Scalars, bias: Tensor | None, plan: Plan, dtype: torch.dtype
-    ) -> tuple[Tensor, Tensor | None]:
-        if self._is_direct(pa, pb, None, plan):
-            result = direct.forward(pa, pb, None, scalars, bias, plan, dtype)
-            return result.out, result.sums
-        return super().compare(pa, pb, scalars, bias, plan, dtype)
-
-    def compare_backward(
-        self, grad: Forward, scalars: Scalars, plan: Plan, needs: Needs, dtype: torch.dtype
-    ) -> Gradients:
-        if self._is_direct(grad.pa, grad.pb, None, plan):
-            return direct.backward(grad, grad.pa, grad.pb, None, scalars, plan, needs)
-        return super().compare_backward(grad, scalars, plan, needs, dtype)
-
-    def _is_direct(self, a: Tensor, b: Tensor, features: Tensor | None, plan: Plan) -> bool:
-        return direct.pays(a, b, features, self.operand_dtype(a.dtype, plan).itemsize == 2)
+    def binary(self) -> Engine:
+        return CpuEngine(self)
 
     def empty(self, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
         return empty(shape, dtype)
@@ -73,7 +52,8 @@ class CpuBackend(Backend):
     def ranking(self, k: int) -> HeapRanking:
         return HeapRanking(k)
 
-    def operand_dtype(self, dtype: torch.dtype, plan: Plan) -> torch.dtype:
+    def operand_dtype(self, problem: Problem) -> torch.dtype:
+        dtype, plan = problem.a.dtype, problem.plan
         # The library rounds a product to its operands' dtype, and U − Σ min(a, b) would magnify that.
         if dtype != torch.bfloat16 or (MINIMA in plan.statistics and A_SHARED in plan.statistics):
             return accumulator(dtype)
@@ -87,22 +67,25 @@ class CpuBackend(Backend):
         sums = products.product(x, y)
         out = sums if dtype in (None, sums.dtype) else empty(sums.shape, dtype)
         if out is not sums or scale != 1 or bias is not None:
-            _finish(threads_for(out.numel()), out, sums, bias, UNUSED._replace(scale=scale))
+            _finish(threads_for(out.numel()), out, sums, bias, Settings(scale=scale))
         return out
 
-    def operands(self, p: Tensor, kinds: tuple[int, ...], scalars: Scalars, plan: Plan) -> Tensor:
-        out = empty((*p.shape[:-1], len(kinds) * p.shape[-1]), self.operand_dtype(p.dtype, plan))
-        for slot, kind in enumerate(kinds):
-            _operands(threads_for(p.numel()), out, p, slot, len(kinds), kind, make_settings(scalars, plan))
+    def operands(self, p: Tensor, kinds: Kinds, problem: Problem) -> Tensor:
+        out = empty((*p.shape[:-1], len(kinds) * p.shape[-1]), self.operand_dtype(problem))
+        _operands(threads_for(p.numel()), out, p, *(*kinds, NONE)[:2], make_settings(problem))
         return out
 
-    def chain(
-        self, pulled: Tensor, p: Tensor, kind: int, dp: Tensor | None, scalars: Scalars, plan: Plan, dtype: torch.dtype
-    ) -> tuple[Tensor, Tensor | None]:
-        out, threads = pulled if pulled.dtype == dtype else empty(p.shape, dtype), threads_for(p.numel())
-        dscalars = scalar_rows(threads, p.dtype) if kind in HOLDS_SCALARS else None
-        _chain(threads, out, dscalars, pulled, p, kind, dp, make_settings(scalars, plan))
-        return out, total_of(dscalars)
+    def chain(self, pulled: Iterable[Pulled], p: Tensor, problem: Problem, dtype: torch.dtype) -> WithScalars:
+        threads, settings, dp, rows = threads_for(p.numel()), make_settings(problem), None, None
+        held_in = dtype if problem.plan.folded else accumulator(dtype)  # only a folded score has just one step
+        for kinds, grad in pulled:
+            out = (
+                dp if dp is not None else grad if (grad.dtype, len(kinds)) == (held_in, 1) else empty(p.shape, held_in)
+            )
+            rows = scalar_rows(threads, p.dtype) if kinds == FOLDED_SCORE.own else None
+            _chain(threads, out, rows, grad, p, *(*kinds, NONE)[:2], dp, settings)
+            dp = out
+        return WithScalars(out, rows)
 
     def feature_sums(self, out: Tensor, pa: Tensor, pb: Tensor, kind: int) -> None:
         _feature_kernels(kind)[0](threads_for(pa.numel() * pb.shape[-2]), batch_of(pa), out, pa, pb, PROJECTION, UNUSED)
@@ -113,18 +96,16 @@ class CpuBackend(Backend):
         _feature_kernels(kind)[1](threads, batch_of(own), out, 0, stored, int(transposed), own, other, kind, UNUSED)
         return out
 
-    def finish(self, sums: Tensor, scalars: Scalars, bias: Tensor | None, plan: Plan, dtype: torch.dtype) -> Tensor:
-        out = empty((*plan.output_axes, *sums.shape[1:]), dtype)
-        _finish(threads_for(sums.numel()), out, sums, bias, make_settings(scalars, plan))
+    def finish(self, sums: Tensor, problem: Problem, dtype: torch.dtype) -> Tensor:
+        out = empty((*problem.plan.output_axes, *problem.pairs), dtype)
+        _finish(threads_for(sums.numel()), out, sums, problem.bias, make_settings(problem))
         return out
 
-    def finish_backward(
-        self, grad: Tensor, sums: Tensor, scalars: Scalars, plan: Plan, dtype: torch.dtype
-    ) -> tuple[Tensor, Tensor | None]:
-        out, threads = empty(sums.shape, dtype), threads_for(sums.numel())
-        dscalars = None if plan.model == f.MEASURES else scalar_rows(threads, sums.dtype)
-        _finish_backward(threads, out, dscalars, grad, sums, make_settings(scalars, plan))
-        return out, total_of(dscalars)
+    def finish_backward(self, grad: Tensor, sums: Tensor, problem: Problem) -> WithScalars:
+        out, threads = empty(sums.shape, self.operand_dtype(problem)), threads_for(sums.numel())
+        rows = None if problem.plan.model == f.MEASURES else scalar_rows(threads, sums.dtype)
+        _finish_backward(threads, out, rows, grad, sums, make_settings(problem))
+        return WithScalars(out, rows)
 
 
 def load(device: torch.device) -> Backend:

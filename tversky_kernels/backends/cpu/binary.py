@@ -6,18 +6,20 @@ Kernels take the packed words as 32-bit halves, so that a vector of counts has a
 import torch
 from torch import Tensor
 
-from tversky_kernels.backends.base import Backend
+from tversky_kernels.backends.binary import Comparison, Engine, Found, Weighting
 from tversky_kernels.backends.cpu import scan
 from tversky_kernels.backends.cpu.buffers import empty
 from tversky_kernels.backends.cpu.elementwise import SPAN
-from tversky_kernels.backends.cpu.memory import Matrix, elements, lanes, load, load_block, store, zeros
 from tversky_kernels.backends.cpu.ranking import empty_heaps, in_order
 from tversky_kernels.backends.cpu.reductions import POPCOUNT, TILE_COLUMNS, TILE_ROWS, make_pair_sums
 from tversky_kernels.backends.cpu.settings import PROJECTION, UNUSED, f
-from tversky_kernels.backends.cpu.team import Kernel, Team, groups, routine, share, threads_for
-from tversky_kernels.backends.cpu.tiles import first, lane_sums, lanes_of_bits, to_double, where
-from tversky_kernels.binary.bits import Bits
-from tversky_kernels.binary.engine import Engine, Weighting
+from tversky_kernels.backends.cpu.simd.kernel import Kernel
+from tversky_kernels.backends.cpu.simd.memory import Matrix, elements, lanes, load, load_block, store, zeros
+from tversky_kernels.backends.cpu.simd.openmp import threads_for
+from tversky_kernels.backends.cpu.simd.team import Team, groups, routine, share
+from tversky_kernels.backends.cpu.simd.tiles import first, lane_sums, lanes_of_bits, to_double, where
+from tversky_kernels.core.bits import Bits
+from tversky_kernels.core.values import TopK
 
 FIRST_ROOM = 1 << 18  # hits for each thread; a search that finds more runs again with room for them all
 
@@ -38,7 +40,7 @@ def _finish(team: Team, out: Matrix, shared: Matrix, u_counts: Matrix, v_counts:
         for j in range(start, min(start + SPAN, out.columns), lanes(shared)):
             common = to_double(load(shared, i, j))
             measured = common, elements(u_counts)[i] - common, to_double(load(v_counts, 0, j)) - common
-            store(out, i, j, f.score(measured, w.model, w.theta, w.alpha, w.beta, 0.0))
+            store(out, i, j, f.score(measured, w.model, w))
 
 
 @Kernel
@@ -55,7 +57,7 @@ def _weighted(team: Team, out: Matrix, u: Matrix, v: Matrix, weights: Matrix, w:
                 a_only = where(lanes_of_bits((x & ~y) >> bit, weight), a_only + weight, a_only)
                 b_only = where(lanes_of_bits((y & ~x) >> bit, weight), b_only + weight, b_only)
         measured = lane_sums(lane_sums(common)), lane_sums(lane_sums(a_only)), lane_sums(lane_sums(b_only))
-        elements(out)[i * out.columns + j] = first(f.score(measured, w.model, w.theta, w.alpha, w.beta, 0.0))
+        elements(out)[i * out.columns + j] = first(f.score(measured, w.model, w))
 
 
 _sketch = Kernel(scan.sketch)
@@ -84,32 +86,33 @@ class CpuEngine(Engine):
     def count(self, out: Tensor, words: Tensor) -> None:
         _count(threads_for(words.numel()), out, words.view(torch.int32))
 
-    def held_per_vector(self, u: Bits, weights: Tensor | None) -> int:
+    def held_per_vector(self, comparison: Comparison) -> int:
         return 1
 
-    def block(self, u: Bits, v: Bits, weighting: Weighting, weights: Tensor | None, dtype: torch.dtype) -> Tensor:
-        out, threads = empty((len(u), len(v)), dtype), threads_for(u.words.numel() * len(v))
+    def block(self, comparison: Comparison) -> Tensor:
+        u, v, weighting, weights = comparison
+        out, threads = empty((len(u), len(v)), torch.float32), threads_for(u.words.numel() * len(v))
         if weights is not None:
             _weighted(threads, out, _halves(u), _halves(v), weights, weighting)
             return out
-        shared = out.view(torch.int32) if dtype == torch.float32 else empty(out.shape, torch.int32)
+        shared = out.view(torch.int32)
         _shared[1 if len(u) == 1 else TILE_ROWS](threads, 1, shared, _halves(u), _halves(v), PROJECTION, UNUSED)
         _finish(threads, out, shared, u.counts, v.counts, weighting)
         return out
 
-    def topk(self, u: Bits, v: Bits, k: int, weighting: Weighting, weights: Tensor | None) -> tuple[Tensor, Tensor]:
+    def topk(self, whole: Comparison, k: int) -> TopK:
+        u, v, weighting, weights = whole
         if weights is not None:
-            return super().topk(u, v, k, weighting, weights)
+            return super().topk(whole, k)
         threads, split = _division(u, v)
         heaps = empty_heaps(len(u) * (threads if split else 1), k, torch.float32)
         scan.scan_kernel(True)(threads, *heaps, None, *_scanned(u), *_scanned(v), 0.0, split, weighting)
         return in_order(*heaps, len(u))
 
-    def search(
-        self, u: Bits, v: Bits, least: float, weighting: Weighting, weights: Tensor | None
-    ) -> tuple[Tensor, Tensor]:
+    def search(self, whole: Comparison, least: float) -> Found:
+        u, v, weighting, weights = whole
         if weights is not None:
-            return super().search(u, v, least, weighting, weights)
+            return super().search(whole, least)
         (threads, split), room = _division(u, v), min(len(u) * len(v), FIRST_ROOM)
         while True:
             values, pairs = empty((threads, room), torch.float32), empty((threads, room), torch.int64)
@@ -119,9 +122,4 @@ class CpuEngine(Engine):
             if max(counts) <= room:
                 break
             room = max(counts)
-        pairs, values = (torch.cat([rows[i, :count] for i, count in enumerate(counts)]) for rows in (pairs, values))
-        return pairs, values
-
-
-def load_engine(backend: Backend) -> Engine:
-    return CpuEngine(backend)
+        return Found._make(torch.cat([rows[i, :count] for i, count in enumerate(counts)]) for rows in (pairs, values))

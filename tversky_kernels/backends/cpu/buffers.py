@@ -7,7 +7,7 @@ from functools import cache
 import torch
 from torch import Tensor
 
-from tversky_kernels.backends.base import accumulator
+from tversky_kernels.core.values import accumulator
 
 HUGE_PAGE = 1 << 21
 _CPU = torch.device("cpu")
@@ -30,8 +30,4 @@ def _libc() -> ctypes.CDLL:
 
 def scalar_rows(threads: int, dtype: torch.dtype) -> Tensor:
     """A row of the three scalars' gradients for each thread."""
-    return torch.zeros((threads, 3) if threads > 1 else 3, dtype=accumulator(dtype), device=_CPU)
-
-
-def total_of(rows: Tensor | None) -> Tensor | None:
-    return rows if rows is None or rows.dim() == 1 else rows.sum(0)
+    return torch.zeros(size=(threads, 3), dtype=accumulator(dtype), device=_CPU)

@@ -2,14 +2,14 @@
 
 from typing import Any
 
-from tversky_kernels.backends.cpu.memory import Matrix, carve, copy_transposed, elements, lanes, load, store, zeros
-from tversky_kernels.backends.cpu.settings import Settings, digit, f
-from tversky_kernels.backends.cpu.team import Team, groups, inlined, routine, share
-from tversky_kernels.backends.cpu.tiles import first, lane_sums
+from tversky_kernels.backends.cpu.settings import NONE, PLANES, Settings, f
+from tversky_kernels.backends.cpu.simd.memory import Matrix, carve, copy_transposed, elements, lanes, load, store, zeros
+from tversky_kernels.backends.cpu.simd.team import Team, groups, inlined, routine, share
+from tversky_kernels.backends.cpu.simd.tiles import first, lane_sums
+from tversky_kernels.core.plan import NO_PLANE
 
 # Elements that one unit of work covers. Sums leave the registers this often, which bounds their rounding error.
 SPAN = 1024
-NO_PLANE = 15
 
 
 @inlined
@@ -29,24 +29,37 @@ def _report(team: Team, dscalars: Matrix, totals: tuple[float, float, float], sc
 @inlined
 def _six_sums(sums: Matrix, index: int, s: Settings) -> Any:
     def one(place: int) -> Any:
-        plane = digit(s.slots, place)
+        plane = PLANES[s.layout, place]
         return load(sums, 0 if plane == NO_PLANE else plane, index)
 
     return one(0), one(1), one(2), one(3), one(4), one(5)
 
 
 @routine
-def operands(team: Team, out: Matrix, p: Matrix, slot: int, slots: int, kind: int, s: Settings) -> None:
-    out = carve(out, 0, p.rows * slots, p.columns)
+def operands(team: Team, out: Matrix, p: Matrix, kind: int, second: int, s: Settings) -> None:
+    """`second` is the kind that lies beside the first, or NONE."""
+    terms = 1 if second == NONE else 2
+    out = carve(out, 0, p.rows * terms, p.columns)
     for i in share(team, p.rows):
-        for k in range(0, p.columns, lanes(p)):
-            store(out, i * slots + slot, k, f.operand(load(p, i, k), kind, s.theta, s.alpha, s.beta))
+        for term in range(terms):
+            for k in range(0, p.columns, lanes(p)):
+                store(out, i * terms + term, k, f.operand(load(p, i, k), second if term else kind, s))
 
 
 @routine
 def chain(
-    team: Team, out: Matrix, dscalars: Matrix, pulled: Matrix, p: Matrix, kind: int, dp: Matrix, s: Settings
+    team: Team,
+    out: Matrix,
+    dscalars: Matrix,
+    pulled: Matrix,
+    p: Matrix,
+    kind: int,
+    second: int,
+    dp: Matrix,
+    s: Settings,
 ) -> None:
+    terms = 1 if second == NONE else 2
+    pulled = carve(pulled, 0, p.rows * terms, p.columns)
     zero, totals, rows = zeros(p, 1, 1), (0.0, 0.0, 0.0), groups(SPAN, p.columns)
     for unit in share(team, groups(p.rows, rows)):
         theta = alpha = beta = step = sharpness = zero
@@ -58,14 +71,16 @@ def chain(
                     squares += projection * projection
                 sharpness = f.step_sharpness(zero + first(lane_sums(squares)) / p.columns)
             for k in range(0, p.columns, lanes(p)):
-                grad, projection = load(pulled, i, k) * s.scale, load(p, i, k)
+                projection, value = load(p, i, k), load(dp, i, k) if dp.address else zero
                 if s.straight_through:
                     step = f.step_slope(projection, sharpness)
-                if dscalars.address:
-                    terms = f.operand_scalars_backward(grad, projection, kind)
-                    theta, alpha, beta = theta + terms[0], alpha + terms[1], beta + terms[2]
-                value = f.operand_backward(grad, projection, step, kind, s.theta, s.alpha, s.beta)
-                store(out, i, k, value + load(dp, i, k) if dp.address else value)
+                for term in range(terms):
+                    grad, own = load(pulled, i * terms + term, k) * s.scale, second if term else kind
+                    value += f.operand_backward(grad, projection, step, own, s)
+                    if dscalars.address:
+                        by_theta, by_alpha, by_beta = f.operand_scalars_backward(grad, projection, own)
+                        theta, alpha, beta = theta + by_theta, alpha + by_alpha, beta + by_beta
+                store(out, i, k, value)
         totals = _add_lanes(totals, (theta, alpha, beta))
     _report(team, dscalars, totals, 1.0)
 
@@ -88,7 +103,7 @@ def finish(team: Team, out: Matrix, sums: Matrix, bias: Matrix, s: Settings) -> 
                     for plane in range(3):
                         store(planes, plane, j, measured[plane])
                     continue
-                value = f.score(measured, s.model, s.theta, s.alpha, s.beta, s.smoothing)
+                value = f.score(measured, s.model, s)
             store(scores, i, j, value * s.scale + load(bias, 0, j) if bias.address else value * s.scale)
 
 
@@ -105,14 +120,12 @@ def finish_backward(team: Team, out: Matrix, dscalars: Matrix, grad: Matrix, sum
                 of_measures = load(grad, 0, j), load(grad, 1, j), load(grad, 2, j)
             else:
                 measured = f.measure(six, s.intersection, s.difference)
-                of_measures, terms = f.score_backward(
-                    load(grad, 0, j), measured, s.model, s.theta, s.alpha, s.beta, s.smoothing
-                )
+                of_measures, terms = f.score_backward(load(grad, 0, j), measured, s.model, s)
                 theta, alpha, beta = theta + terms[0], alpha + terms[1], beta + terms[2]
             of_sums = f.measure_backward(of_measures, six, s.intersection, s.difference)
             for place in range(6):
-                if digit(s.slots, place) != NO_PLANE:
-                    store(out, digit(s.slots, place), j, of_sums[place])
+                if PLANES[s.layout, place] != NO_PLANE:
+                    store(out, PLANES[s.layout, place], j, of_sums[place])
         totals = _add_lanes(totals, (theta, alpha, beta))
     _report(team, dscalars, totals, s.scale)
 

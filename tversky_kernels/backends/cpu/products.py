@@ -11,18 +11,21 @@ from torch import Tensor
 
 from tversky_kernels.backends.cpu import elementwise
 from tversky_kernels.backends.cpu.buffers import empty
-from tversky_kernels.backends.cpu.team import Kernel, threads_for
+from tversky_kernels.backends.cpu.simd.kernel import Kernel
+from tversky_kernels.backends.cpu.simd.openmp import threads_for
+from tversky_kernels.core.torch_private import has_avx512_bfloat16, onednn_linear
 
 ONEDNN_WORK = 1 << 20  # multiply-adds
 TRANSPOSED_ELEMENTS = 1 << 21  # the left operand is transposed in slabs of this size, which stay in cache
 
 _transpose = Kernel(elementwise.transpose)
 _HAS_ONEDNN = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability().startswith("AVX")
+_HAS_ONEDNN &= onednn_linear is not None
 
 
 @cache
 def has_bfloat16() -> bool:
-    return _HAS_ONEDNN and torch.cpu._is_avx512_bf16_supported()
+    return _HAS_ONEDNN and has_avx512_bfloat16()
 
 
 def product(x: Tensor, y: Tensor) -> Tensor:
@@ -47,7 +50,7 @@ def product(x: Tensor, y: Tensor) -> Tensor:
 
 def _linear(x: Tensor, y: Tensor) -> Tensor:
     dense = y if y.is_contiguous() or y.T.is_contiguous() else y.contiguous()
-    return torch.ops.mkldnn._linear_pointwise.default(x, dense, None, "none", [], "")
+    return onednn_linear(x, dense, None, "none", [], "")
 
 
 def _transposed(x: Tensor) -> Tensor:

@@ -3,11 +3,13 @@
 import torch
 from torch import Tensor
 
-from tversky_kernels.backends.base import accumulator
-from tversky_kernels.backends.cpu.memory import Matrix, elements, lanes, load
-from tversky_kernels.backends.cpu.team import Kernel, Team, inlined, routine, share, threads_for
-from tversky_kernels.backends.cpu.tiles import true_lanes
+from tversky_kernels.backends.cpu.simd.kernel import Kernel
+from tversky_kernels.backends.cpu.simd.memory import Matrix, elements, lanes, load
+from tversky_kernels.backends.cpu.simd.openmp import threads_for
+from tversky_kernels.backends.cpu.simd.team import Team, inlined, routine, share
+from tversky_kernels.backends.cpu.simd.tiles import true_lanes
 from tversky_kernels.backends.ranking import Ranking
+from tversky_kernels.core.values import TopK, accumulator
 
 VACANT = torch.iinfo(torch.int64).max
 
@@ -72,10 +74,10 @@ def empty_heaps(rows: int, k: int, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
     return torch.full((rows, k), -torch.inf, dtype=dtype, device="cpu"), torch.full((rows, k), VACANT, device="cpu")
 
 
-def in_order(values: Tensor, indices: Tensor, rows: int) -> tuple[Tensor, Tensor]:
+def in_order(values: Tensor, indices: Tensor, rows: int) -> TopK:
     """Each row's best, from one or more sets of `rows` heaps, which it uses up."""
     _sort(threads_for(8 * values.numel()), values, indices, rows)
-    return (values, indices) if len(values) == rows else (values[:rows], indices[:rows])
+    return TopK(values, indices) if len(values) == rows else TopK(values[:rows], indices[:rows])
 
 
 class HeapRanking(Ranking):
@@ -86,6 +88,6 @@ class HeapRanking(Ranking):
         self.heaps = self.heaps or empty_heaps(len(scores), self.k, scores.dtype)
         _offer(threads_for(scores.numel()), *self.heaps, scores, start)
 
-    def result(self) -> tuple[Tensor, Tensor]:
+    def result(self) -> TopK:
         assert self.heaps is not None
         return in_order(*self.heaps, len(self.heaps[0]))

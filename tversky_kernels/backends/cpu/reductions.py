@@ -9,10 +9,10 @@ The family is PRODUCT, whose operands are picked at run time and never stored, L
 from functools import cache
 from typing import Any
 
-from tversky_kernels.backends.cpu.memory import Matrix, lanes, load_block, load_repeated, piece, store, zeros
-from tversky_kernels.backends.cpu.settings import NONE, TERMS, Settings, f
-from tversky_kernels.backends.cpu.team import Team, groups, routine, share
-from tversky_kernels.backends.cpu.tiles import VECTOR_BYTES, across, lane_sums, popcount, relu
+from tversky_kernels.backends.cpu.settings import NONE, OTHER, OWN, Settings, f
+from tversky_kernels.backends.cpu.simd.memory import Matrix, lanes, load_block, load_repeated, piece, store, zeros
+from tversky_kernels.backends.cpu.simd.team import Team, groups, routine, share
+from tversky_kernels.backends.cpu.simd.tiles import VECTOR_BYTES, across, lane_sums, popcount, relu
 
 PRODUCT, POPCOUNT = -1, -2
 TILE_ROWS = 4
@@ -32,13 +32,13 @@ def make_pair_sums(family: int, rows: int, columns: int) -> Any:
             sums, xs, ys = piece(out, z, batch), piece(x, z, batch), piece(y, z, batch)
             for j in range(start, min(start + BLOCK, ys.rows), columns):
                 total = zeros(x, rows, columns)
-                for term in range(1 if TERMS[statistic, 1, 0] == NONE else 2):
-                    left, right = TERMS[statistic, term, 0], TERMS[statistic, term, 1]
+                for term in range(1 if OWN[statistic, 1] == NONE else 2):
+                    left, right = OWN[statistic, term], OTHER[statistic, term]
                     for k in range(0, x.columns, lanes(x)):
                         a, b = load_block(xs, i, k, rows, 1), across(load_block(ys, j, k, columns, 1))
                         if family == PRODUCT:
-                            a = f.operand(a, left, s.theta, s.alpha, s.beta)
-                            total += a * f.operand(b, right, s.theta, s.alpha, s.beta)
+                            a = f.operand(a, left, s)
+                            total += a * f.operand(b, right, s)
                         elif family == POPCOUNT:
                             total += popcount(a & b)
                         else:
@@ -79,7 +79,7 @@ def make_pull(family: int, rows: int, columns: int) -> Any:
                         g = load_repeated(grads, i * i_stride + j * j_stride, i_stride, sums.rows - 1 - i, rows)
                         b = load_block(others, j, k, 1, vectors)
                         if family == PRODUCT:
-                            total += g * f.operand(b, kind, s.theta, s.alpha, s.beta)
+                            total += g * f.operand(b, kind, s)
                         else:
                             total += f.feature_term_backward(g, a, b, family)
                     if add or start:

@@ -9,13 +9,14 @@ from functools import cache
 from typing import Any
 
 import numpy as np
-from numba.cpython.unsafe.numbers import trailing_zeros
 
-from tversky_kernels.backends.cpu.memory import Matrix, elements, lanes, load, load_block, zeros
+from tversky_kernels.backends.binary import Weighting
 from tversky_kernels.backends.cpu.ranking import push
 from tversky_kernels.backends.cpu.settings import f
-from tversky_kernels.backends.cpu.team import Kernel, Team, inlined, routine, share
-from tversky_kernels.backends.cpu.tiles import (
+from tversky_kernels.backends.cpu.simd.kernel import Kernel
+from tversky_kernels.backends.cpu.simd.memory import Matrix, elements, lanes, load, load_block, zeros
+from tversky_kernels.backends.cpu.simd.team import Team, inlined, routine, share
+from tversky_kernels.backends.cpu.simd.tiles import (
     VECTOR_BYTES,
     across,
     first,
@@ -24,9 +25,9 @@ from tversky_kernels.backends.cpu.tiles import (
     popcount,
     to_double,
     to_single,
+    trailing_zeros,
     true_lanes,
 )
-from tversky_kernels.binary.engine import Weighting
 
 SKETCH_WORDS = 8  # of 32 bits
 LANES = VECTOR_BYTES // 4
@@ -132,10 +133,10 @@ def scan_kernel(ranked: bool) -> Kernel:
                             continue
                         zero = to_double(lane_sums(zeros(v, 1, 1)))
                         measured = zero + common, zero + (count - common), zero + (other - common)
-                        score = first(f.score(measured, w.model, w.theta, w.alpha, w.beta, 0.0))
+                        score = first(f.score(measured, w.model, w))
                         if ranked:
                             push(values, keys, heap, np.float32(score), j)
-                        elif score >= least:
+                        elif np.float32(score) >= least:
                             if hits < keys.columns:
                                 slot = team.member * keys.columns + hits
                                 elements(values)[slot], elements(keys)[slot] = score, i * v.rows + j

@@ -5,55 +5,53 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tversky_kernels import formulas
-from tversky_kernels.backends.base import Scalars
-from tversky_kernels.backends.cpu import tiles
-from tversky_kernels.backends.cpu.team import inlined
-from tversky_kernels.plan import PLACES, Plan
+from tversky_kernels.backends.cpu.simd import tiles
+from tversky_kernels.backends.cpu.simd.team import inlined
+from tversky_kernels.core import formulas
+from tversky_kernels.core.plan import DIFFERENCES, INTERSECTIONS, MODELS, Plan, Statistic, make_plan
+from tversky_kernels.core.values import Problem
 
 f = formulas.translate(inlined, int, tiles.FOR_FORMULAS)
 
+# Kernels are not compiled for each plan. They look it up in these tables, by the number of its layout.
 NONE = -1
-STATISTICS = [((formulas.RAW, formulas.RAW),), *PLACES]
-PROJECTION = 0
-# TERMS[statistic, term, side] is an operand's kind, or NONE for the second term of a statistic that has one.
-TERMS = np.array([(*statistic, (NONE, NONE))[:2] for statistic in STATISTICS])
+_PLANS = [make_plan(intersection=i, difference=d, model=m) for i in INTERSECTIONS for d in DIFFERENCES for m in MODELS]
+_LAYOUTS = {plan.statistics: plan.planes for plan in _PLANS}
+_PROJECTION = Statistic("core", (formulas.RAW,), (formulas.RAW,))
+_STATISTICS = sorted({_PROJECTION}.union(*_LAYOUTS))
+PROJECTION = _STATISTICS.index(_PROJECTION)
+# [statistic, term]: an operand's kind, or NONE for the second term of a statistic that has one.
+OWN, OTHER = (np.array([(*getattr(s, side), NONE)[:2] for s in _STATISTICS]) for side in ("own", "other"))
+# [layout, plane]: a statistic.
+STATISTICS = np.array([np.resize(list(map(_STATISTICS.index, layout)), len(formulas.SUMS)) for layout in _LAYOUTS])
+# [layout, sum]: a plane, or NO_PLANE.
+PLANES = np.array(list(_LAYOUTS.values()))
 
 
 class Settings(NamedTuple):
-    theta: float
-    alpha: float
-    beta: float
-    smoothing: float
-    scale: float
-    intersection: int
-    difference: int
-    model: int
-    straight_through: int
-    planes: int  # how many statistics the plan has
-    statistics: int  # a hexadecimal digit for each: its index in STATISTICS
-    slots: int  # a digit for each of the six sums: its plane, or 15
+    """`formulas.Numbers`, and then the plan. The defaults are for kernels that need none: `finish` only scales."""
+
+    theta: float = 0.0
+    alpha: float = 0.0
+    beta: float = 0.0
+    smoothing: float = 0.0
+    scale: float = 1.0
+    intersection: int = formulas.CORE
+    difference: int = formulas.IGNOREMATCH
+    model: int = formulas.FOLDED
+    straight_through: int = 0
+    layout: int = 0
+    planes: int = 1
 
 
-# For kernels that need no plan. `finish` only scales under it.
-UNUSED = Settings(0.0, 0.0, 0.0, 0.0, 1.0, 0, 0, formulas.FOLDED, 0, 1, 0, 0)
-
-
-def _digits(values: Any) -> int:
-    return sum((value & 15) << 4 * position for position, value in enumerate(values))
-
-
-@inlined
-def digit(digits: int, position: int) -> int:
-    return digits >> 4 * position & 15
+UNUSED = Settings()
 
 
 @lru_cache(maxsize=1024)
-def _fixed_settings(plan: Plan) -> tuple[Any, ...]:
-    codes = plan.intersection, plan.difference, plan.model, int(plan.straight_through), len(plan.statistics)
-    return plan.smoothing, plan.scale, *codes, _digits(map(STATISTICS.index, plan.statistics)), _digits(plan.slots)
+def _of_plan(plan: Plan) -> tuple[Any, ...]:
+    codes = plan.intersection, plan.difference, plan.model, int(plan.options.straight_through)
+    return *plan.numbers, *codes, list(_LAYOUTS).index(plan.statistics), len(plan.statistics)
 
 
-def make_settings(scalars: Scalars, plan: Plan) -> Settings:
-    theta, alpha, beta = scalars
-    return Settings._make((theta.item(), alpha.item(), beta.item(), *_fixed_settings(plan)))
+def make_settings(problem: Problem) -> Settings:
+    return Settings._make((problem.theta.item(), problem.alpha.item(), problem.beta.item(), *_of_plan(problem.plan)))

@@ -7,10 +7,11 @@ from functools import cache
 from typing import Any
 
 from tversky_kernels.backends.cpu.elementwise import chain, finish, finish_backward
-from tversky_kernels.backends.cpu.memory import Matrix, carve, nothing, piece
 from tversky_kernels.backends.cpu.reductions import PRODUCT, make_pair_sums, make_pull
-from tversky_kernels.backends.cpu.settings import NONE, PROJECTION, TERMS, Settings, digit, f
-from tversky_kernels.backends.cpu.team import Kernel, Team, routine, wait
+from tversky_kernels.backends.cpu.settings import NONE, OTHER, OWN, PROJECTION, STATISTICS, Settings, f
+from tversky_kernels.backends.cpu.simd.kernel import Kernel
+from tversky_kernels.backends.cpu.simd.memory import Matrix, carve, nothing, piece
+from tversky_kernels.backends.cpu.simd.team import Team, routine, wait
 
 
 @cache
@@ -39,10 +40,10 @@ def forward_kernel(least: bool, soft: bool, rows: int, columns: int) -> Kernel:
             products(team, 1, pb, b, features, PROJECTION, s)
             wait(team)
         for plane in range(s.planes):
-            statistic, sum_ = digit(s.statistics, plane), piece(sums, plane, s.planes)
-            if least and TERMS[statistic, 0, 0] == f.LEAST:
+            statistic, sum_ = STATISTICS[s.layout, plane], piece(sums, plane, s.planes)
+            if least and OWN[statistic, 0] == f.LEAST:
                 minima(team, batch, sum_, pa, pb, statistic, s)
-            elif soft and TERMS[statistic, 0, 0] == f.SOFT_LEAST:
+            elif soft and OWN[statistic, 0] == f.SOFT_LEAST:
                 soft_minima(team, batch, sum_, pa, pb, statistic, s)
             else:
                 products(team, batch, sum_, pa, pb, statistic, s)
@@ -66,23 +67,24 @@ def _make_side(least: bool, soft: bool, rows: int, columns: int) -> Any:
         dsums: Matrix,
         own: Matrix,
         other: Matrix,
-        side: int,
+        of_b: int,
         s: Settings,
     ) -> None:
         pulled, so_far = carve(scratch, 0, own.rows, own.columns), nothing(dp)
         for term in range(2 * s.planes):
-            statistic, grad = digit(s.statistics, term // 2), piece(dsums, term // 2, s.planes)
-            kind, other_kind = TERMS[statistic, term % 2, side], TERMS[statistic, term % 2, 1 - side]
-            if kind == NONE or (f.PRESENT <= kind <= f.ABSENT and not s.straight_through):
+            statistic, grad = STATISTICS[s.layout, term // 2], piece(dsums, term // 2, s.planes)
+            kind, other_kind = OWN[statistic, term % 2], OTHER[statistic, term % 2]
+            kind, other_kind = (other_kind, kind) if of_b else (kind, other_kind)
+            if kind == NONE or (kind in (f.PRESENT, f.ABSENT) and not s.straight_through):
                 continue
             if least and kind == f.LEAST:
-                minima(team, batch, pulled, 0, grad, side, own, other, kind, s)
+                minima(team, batch, pulled, 0, grad, of_b, own, other, kind, s)
             elif soft and kind == f.SOFT_LEAST:
-                soft_minima(team, batch, pulled, 0, grad, side, own, other, kind, s)
+                soft_minima(team, batch, pulled, 0, grad, of_b, own, other, kind, s)
             else:
-                products(team, batch, pulled, 0, grad, side, own, other, other_kind, s)
+                products(team, batch, pulled, 0, grad, of_b, own, other, other_kind, s)
             wait(team)
-            chain(team, dp, dscalars, pulled, own, kind, so_far, s)
+            chain(team, dp, dscalars, pulled, own, kind, NONE, so_far, s)
             wait(team)
             so_far = dp
 

@@ -1,93 +1,107 @@
-"""The Triton kernels as the pipeline's primitives, with the single pass in front of them."""
+"""Triton kernels for all that fuses, with the single passes in front. Products that fuse nothing stay cuBLAS's."""
+
+from collections.abc import Iterable
+from functools import partial
 
 import torch
 from torch import Tensor
 
-from tversky_kernels.backends.base import Backend, Forward, Scalars, accumulator, pairs_shape
-from tversky_kernels.backends.triton import feature_sums, finish, operands, paired, single_pass
+from tversky_kernels.backends.binary import Engine
+from tversky_kernels.backends.fallback import TorchBackend
+from tversky_kernels.backends.pipeline import Backend
+from tversky_kernels.backends.primitives import Pulled, Side, WithScalars
+from tversky_kernels.backends.ranking import Ranking
+from tversky_kernels.backends.triton import feature_sums, finish, operands, single_pass, single_pass_backward, totals
+from tversky_kernels.backends.triton.binary import TritonEngine
 from tversky_kernels.backends.triton.launch import Hardware, hardware_of
-from tversky_kernels.backends.triton.matmul import matmul
-from tversky_kernels.plan import Plan
+from tversky_kernels.backends.triton.ranking import TileRanking, new_peaks
+from tversky_kernels.backends.triton.softmax import softmax
+from tversky_kernels.core.plan import FOLDED_SCORE, Kinds, Statistic
+from tversky_kernels.core.softmax import Labels, RowSums, RowWeights
+from tversky_kernels.core.values import Gradients, Needs, Problem, Saved, Scored, new_scores
+
+MOST_ROWS = 1 << 14  # that one program adds up
 
 
-def _gradient_dtype(dtype: torch.dtype) -> torch.dtype:
-    """The gradients of a ratio's sums, or of a mean loss's logits, are too small for float16."""
-    return torch.float32 if dtype == torch.float16 else dtype
-
-
-class TritonBackend(Backend):
-    block_scores = 1 << 24
+class TritonBackend(TorchBackend):
+    block_scores = 1 << 25
 
     def __init__(self, hardware: Hardware) -> None:
         self.hardware = hardware
 
-    def forward(
-        self,
-        a: Tensor,
-        b: Tensor,
-        features: Tensor | None,
-        scalars: Scalars,
-        bias: Tensor | None,
-        plan: Plan,
-        dtype: torch.dtype,
-        keep: bool,
-    ) -> Forward:
-        if single_pass.pays(a, b, features, self.hardware):
-            return single_pass.forward(a, b, features, scalars, bias, plan, dtype, keep)
-        return super().forward(a, b, features, scalars, bias, plan, dtype, keep)
+    def forward(self, problem: Problem, dtype: torch.dtype, keep: bool) -> Scored:
+        if tile := single_pass.tile_for(problem, self.hardware):
+            new = partial(self.empty, device=problem.a.device)
+            return single_pass.forward(new_scores(problem, dtype, keep, new), problem, tile)
+        return super().forward(problem, dtype, keep)
 
-    def compare(
-        self, pa: Tensor, pb: Tensor, scalars: Scalars, bias: Tensor | None, plan: Plan, dtype: torch.dtype
-    ) -> tuple[Tensor, Tensor | None]:
-        if single_pass.pays(pa, pb, None, self.hardware):
-            result = single_pass.forward(pa, pb, None, scalars, bias, plan, dtype, True)
-            return result.out, result.sums
-        return super().compare(pa, pb, scalars, bias, plan, dtype)
+    def backward(self, grad: Tensor, problem: Problem, saved: Saved, needs: Needs) -> Gradients:
+        if division := single_pass_backward.division_for(problem, needs, self.hardware):
+            new = partial(self.empty, device=grad.device)
+            return single_pass_backward.backward(grad, problem, saved, needs, division, new)
+        return super().backward(grad, problem, saved, needs)
 
-    def pull(self, grad: Tensor, own: Tensor, other: Tensor, kind: int, scalars: Scalars, plan: Plan) -> Tensor:
-        if single_pass.is_paired(own, other):
-            return paired.pull(grad, own, other, kind, scalars)
-        return super().pull(grad, own, other, kind, scalars, plan)
+    def binary(self) -> Engine:
+        return TritonEngine(self)
 
-    def operand_dtype(self, dtype: torch.dtype, plan: Plan) -> torch.dtype:
-        return dtype
+    def ranking(self, k: int) -> TileRanking:
+        return TileRanking(k)
 
-    def as_operand(self, grad: Tensor, dtype: torch.dtype) -> Tensor:
-        return grad if grad.dtype == dtype else grad.to(_gradient_dtype(dtype))
+    def offer(self, ranking: Ranking, problem: Problem, start: int) -> None:
+        tile = single_pass.tile_for(problem, self.hardware, ranked=True)
+        if tile is None or problem.a.dtype == torch.float64 or not isinstance(ranking, TileRanking):
+            return super().offer(ranking, problem, start)
+        scored = new_scores(problem, problem.a.dtype, False, partial(self.empty, device=problem.a.device))
+        peaks = new_peaks(scored.out, tile.columns)
+        ranking.offer_tiles(single_pass.forward(scored, problem, tile, peaks).out, peaks, tile.columns, start)
 
-    def matmul(
-        self, x: Tensor, y: Tensor, dtype: torch.dtype | None = None, scale: float = 1.0, bias: Tensor | None = None
+    def operand_dtype(self, problem: Problem) -> torch.dtype:
+        return problem.a.dtype
+
+    def sides(self, problem: Problem, of_a: Iterable[Statistic], of_b: Iterable[Statistic]) -> tuple[Side, Side]:
+        def allocate(p: Tensor, statistics: Iterable[Statistic]) -> dict[Kinds, Tensor]:
+            wanted = dict.fromkeys(statistic.own for statistic in statistics if not statistic.per_feature)
+            return {
+                kinds: self.buffer((*p.shape[:-1], len(kinds) * p.shape[-1]), p.dtype, p.device) for kinds in wanted
+            }
+
+        a, b = allocate(problem.a, of_a), allocate(problem.b, of_b)
+        operands.write(a, b, problem)
+        return Side(problem.a, a), Side(problem.b, b)
+
+    def chain(self, pulled: Iterable[Pulled], p: Tensor, problem: Problem, dtype: torch.dtype) -> WithScalars:
+        out, groups = self.buffer(p.shape, dtype, p.device), [(kinds, grad) for kinds, grad in pulled]
+        has_scalars = any(kinds == FOLDED_SCORE.own for kinds, _ in groups)
+        return WithScalars(out, operands.chain(out, groups, p, problem, has_scalars))
+
+    def add_up(self, rows: Tensor, dtype: torch.dtype) -> Tensor:
+        if len(rows) > MOST_ROWS:
+            return super().add_up(rows, dtype)
+        totals.add_up([(out := rows.new_empty(rows.shape[1:], dtype=dtype), rows)])
+        return out
+
+    def softmax(
+        self, out: RowSums, logits: Tensor, labels: Labels, weights: RowWeights | None, problem: Problem
     ) -> Tensor:
-        out = x.new_empty(pairs_shape(x, y), dtype=dtype or accumulator(x.dtype))
-        return matmul(out, x, y, scale, bias, self.hardware)
-
-    def matmul_into(self, out: Tensor, x: Tensor, y: Tensor) -> None:
-        matmul(out, x, y, 1.0, None, self.hardware)
-
-    def operands(self, p: Tensor, kinds: tuple[int, ...], scalars: Scalars, plan: Plan) -> Tensor:
-        return operands.operands(p, kinds, scalars)
-
-    def chain(
-        self, pulled: Tensor, p: Tensor, kind: int, dp: Tensor | None, scalars: Scalars, plan: Plan, dtype: torch.dtype
-    ) -> tuple[Tensor, Tensor | None]:
-        out = p.new_empty(p.shape, dtype=dtype)
-        return out, operands.chain(out, pulled, p, kind, dp, scalars, plan)
+        dtype = problem.a.dtype if problem.plan.folded else logits.dtype
+        grad = None if weights is None else self.buffer(logits.shape, dtype, logits.device)
+        softmax(out, grad, logits, labels, weights)
+        return logits if grad is None else grad
 
     def feature_sums(self, out: Tensor, pa: Tensor, pb: Tensor, kind: int) -> None:
         feature_sums.feature_sums(out, pa, pb, kind)
 
     def feature_sums_backward(self, grad: Tensor, own: Tensor, other: Tensor, kind: int) -> Tensor:
-        return feature_sums.feature_sums_backward(grad, own, other, kind)
+        return feature_sums.feature_sums_backward(grad, own, other, kind, self.hardware)
 
-    def finish(self, sums: Tensor, scalars: Scalars, bias: Tensor | None, plan: Plan, dtype: torch.dtype) -> Tensor:
-        out = sums.new_empty((*plan.output_axes, *sums.shape[1:]), dtype=dtype)
-        return finish.finish(out, sums, scalars, bias, plan)
+    def finish(self, sums: Tensor, problem: Problem, dtype: torch.dtype) -> Tensor:
+        out = sums.new_empty((*problem.plan.output_axes, *problem.pairs), dtype=dtype)
+        finish.finish(out, sums, problem)
+        return out
 
-    def finish_backward(
-        self, grad: Tensor, sums: Tensor, scalars: Scalars, plan: Plan, dtype: torch.dtype
-    ) -> tuple[Tensor, Tensor | None]:
-        out = torch.empty_like(sums, dtype=_gradient_dtype(dtype))
-        return out, finish.finish_backward(out, grad, sums, scalars, plan)
+    def finish_backward(self, grad: Tensor, sums: Tensor, problem: Problem) -> WithScalars:
+        out = self.buffer(sums.shape, self.gradient_dtype(problem), sums.device)
+        return WithScalars(out, finish.finish_backward(out, grad, sums, problem))
 
 
 def load(device: torch.device) -> Backend:

@@ -1,180 +1,161 @@
 """The whole forward pass in one launch: project, mask, sum over features and score.
 
-    out[z, i, j] = finish(Σ_k left(a[z, i]·f_k)·right(b[z, j]·f_k) for each statistic)
+    out[z, i, j] = finish(Σ_k own(a[z, i]·f_k)·other(b[z, j]·f_k) for each statistic)
 
 Each program projects its own rows again, and nothing else is stored unless backward will need it. With no bank, a and
-b are the projections. With PAIRED, row i meets row i alone.
+b are the projections, and each is masked in registers. With PAIRED, row i meets row i alone.
 """
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from tversky_kernels.backends.base import Forward, Scalars, accumulator, batch_of, pairs_shape
 from tversky_kernels.backends.triton.blocks import (
+    NO_ROW,
     Block,
-    Pointer,
+    Matrix,
     Several,
     Size,
+    Tile,
     dot,
     f,
     load,
-    load_scalars,
+    numbers_of,
     place,
+    rows_of,
     span,
     store,
+    zeros,
 )
-from tversky_kernels.backends.triton.finish import plan_constants, store_planes, store_scores
-from tversky_kernels.backends.triton.launch import Hardware, launch, precision, tiles
-from tversky_kernels.plan import Plan
+from tversky_kernels.backends.triton.finish import store_planes, store_scores
+from tversky_kernels.backends.triton.launch import Hardware, launch, tiles
+from tversky_kernels.backends.triton.ranking import store_peaks
+from tversky_kernels.core.values import Problem, Scored, batch_of
 
-ROWS, COLUMNS, DEPTH = 32, 16, 32
 # A program works through the whole bank by itself, which a large bank makes slower than extra launches.
 LARGEST_BANK = 1 << 15
+FEW_QUERIES = 16
 
 
 @triton.jit
-def _project(
-    x: Pointer,
-    features: Pointer,
-    i: Block,
-    k: Block,
-    rows: Size,
-    width: Size,
-    count: Size,
-    WIDE: tl.constexpr,
-    PRECISION: tl.constexpr,
-) -> Block:
+def _project(x: Matrix, features: Matrix, i: Block, k: Block) -> Block:
     """Rounded to the input's dtype, as the project-once path stores them."""
     if features is None:
-        block = load(x, i, k, rows, width)
+        block = load(x, i, k)
     else:
-        total = tl.zeros((i.shape[0], k.shape[0]), WIDE)
-        for step in range(tl.cdiv(width, 32)):
-            along = span(step, 32)
-            total = dot(
-                load(x, i, along, rows, width), tl.trans(load(features, k, along, count, width)), total, PRECISION
-            )
-        block = total.to(x.dtype.element_ty)
+        total = zeros(x, i.shape[0], k.shape[0])
+        for step in range(tl.cdiv(x.columns, 32)):
+            total = dot(load(x, i, span(step, 32)), tl.trans(load(features, k, span(step, 32))), total)
+        block = total.to(x.pointer.dtype.element_ty)
     return block
 
 
 @triton.jit
 def _add_terms(
-    total: Block,
-    pa: Block,
-    pb: Block,
-    scalars: Several,
-    TERMS: tl.constexpr,
-    PAIRED: tl.constexpr,
-    PRECISION: tl.constexpr,
+    total: Block, pa: Block, pb: Block, numbers: Several, SUM: tl.constexpr, TERMS: tl.constexpr, PAIRED: tl.constexpr
 ) -> Block:
-    """TERMS is a statistic's operand kinds: left, right, left, right."""
-    for term in tl.static_range(0, len(TERMS), 2):
-        a = f.operand(pa.to(total.dtype), TERMS[term], scalars[0], scalars[1], scalars[2])
-        b = f.operand(pb.to(total.dtype), TERMS[term + 1], scalars[0], scalars[1], scalars[2])
-        if PAIRED:
-            total += tl.sum(f.feature_term(a, b, TERMS[term]) if TERMS[term] >= f.LEAST else a * b, 1)[:, None]
-        elif TERMS[term] >= f.LEAST:
-            total += tl.sum(f.feature_term(a[:, None, :], b[None, :, :], TERMS[term]), 2)
-        else:
-            total = dot(a.to(pa.dtype), tl.trans(b.to(pb.dtype)), total, PRECISION)
+    for index in tl.static_range(len(TERMS)):
+        if TERMS[index].sum == SUM:
+            a = f.operand(pa.to(total.dtype), TERMS[index].own, numbers)
+            b = f.operand(pb.to(total.dtype), TERMS[index].other, numbers)
+            if TERMS[index].own != f.LEAST and TERMS[index].own != f.SOFT_LEAST:
+                total = (
+                    total + tl.sum(a * b, 1)[:, None]
+                    if PAIRED
+                    else dot(a.to(pa.dtype), tl.trans(b.to(pb.dtype)), total)
+                )
+            elif PAIRED:
+                total += tl.sum(f.feature_term(a, b, TERMS[index].own), 1)[:, None]
+            else:
+                total += tl.sum(f.feature_term(a[:, None, :], b[None, :, :], TERMS[index].own), 2)
     return total
 
 
 @triton.jit
 def single_pass_kernel(
-    out: Pointer,
-    sums: Pointer,
-    pa: Pointer,
-    pb: Pointer,
-    a: Pointer,
-    b: Pointer,
-    features: Pointer,
+    out: Matrix,
+    pa: Matrix,
+    pb: Matrix,
+    sums: Matrix,
+    peaks: Matrix,
+    a: Matrix,
+    b: Matrix,
+    features: Matrix,
+    bias: Matrix,
     scalars: Several,
-    bias: Pointer,
-    smoothing: tl.float64,
-    scale: tl.float64,
-    sizes: Several,
-    STATISTICS: tl.constexpr,
-    CODES: tl.constexpr,
-    SLOTS: tl.constexpr,
+    n: Size,
+    PLAN: tl.constexpr,
     PAIRED: tl.constexpr,
     TILE: tl.constexpr,
-    WIDE: tl.constexpr,
-    PRECISION: tl.constexpr,
 ) -> None:
-    pairs, n, m, width, count = sizes
-    z, down, across = place(n, m, TILE[0], TILE[1])
-    i, j = span(down, TILE[0]), span(across, TILE[1])
-    b_index, b_rows = i if PAIRED else j, n if PAIRED else m
-    values = load_scalars(scalars, WIDE)
-    zero = tl.zeros((TILE[0], TILE[1]), WIDE)
-    core, least, a_shared, b_shared, a_alone, b_alone = zero, zero, zero, zero, zero, zero
-    for step in range(tl.cdiv(count, TILE[2])):
-        k = span(step, TILE[2])
-        x = _project(a + z * n * width, features, i, k, n, width, count, WIDE, PRECISION)
-        y = _project(b + z * m * width, features, b_index, k, b_rows, width, count, WIDE, PRECISION)
+    # Neighbouring programs share a tile of b, so it leaves memory once.
+    z, across, down = place(tl.program_id(0), out.columns, n, TILE.columns, TILE.rows)
+    i, j = rows_of(z, span(down, TILE.rows), n), span(across, TILE.columns)
+    in_b, zero = i if PAIRED else rows_of(z, j, out.columns), zeros(a, TILE.rows, TILE.columns)
+    numbers, six = numbers_of(scalars, zero), (zero, zero, zero, zero, zero, zero)
+    for step in range(tl.cdiv(a.columns if features is None else features.rows, TILE.depth)):
+        k = span(step, TILE.depth)
+        x, y = _project(a, features, i, k), _project(b, features, in_b, k)
         if pa is not None:
             # One tile along the other axis writes each projection.
-            store(pa + z * n * count, i, k, tl.where(across == 0, n, 0), count, x)
-            store(pb + z * m * count, b_index, k, tl.where((down == 0) | PAIRED, b_rows, 0), count, y)
-        core = _add_terms(core, x, y, values, STATISTICS[0], PAIRED, PRECISION)
-        least = _add_terms(least, x, y, values, STATISTICS[1], PAIRED, PRECISION)
-        a_shared = _add_terms(a_shared, x, y, values, STATISTICS[2], PAIRED, PRECISION)
-        b_shared = _add_terms(b_shared, x, y, values, STATISTICS[3], PAIRED, PRECISION)
-        a_alone = _add_terms(a_alone, x, y, values, STATISTICS[4], PAIRED, PRECISION)
-        b_alone = _add_terms(b_alone, x, y, values, STATISTICS[5], PAIRED, PRECISION)
-
-    six = core, least, a_shared, b_shared, a_alone, b_alone
-    index, inside = (z * n + i[:, None]) * m + j[None, :], (i[:, None] < n) & (j[None, :] < m)
+            store(pa, tl.where(across == 0, i, NO_ROW), k, x)
+            store(pb, tl.where((down == 0) | PAIRED, in_b, NO_ROW), k, y)
+        added = ()
+        for index in tl.static_range(6):
+            added = added + (_add_terms(six[index], x, y, numbers, index, PLAN.terms, PAIRED),)  # type: ignore[assignment]  # noqa: RUF005
+        six = added  # type: ignore[assignment]
     if sums is not None:
-        store_planes(sums, index, inside, pairs, six, SLOTS)
-    store_scores(out, index, j[None, :], inside, pairs, six, values, bias, smoothing, scale, CODES)
+        store_planes(sums, i, j, a.rows, six, PLAN.planes)
+    scores = store_scores(out, i, j, six, numbers, bias, PLAN)
+    if peaks is not None:
+        store_peaks(peaks, i, across, scores, j < out.columns)
 
 
-def is_paired(a: Tensor, b: Tensor) -> bool:
-    return a.shape[-2] == b.shape[-2] == 1 and a.dim() == 3
+def is_paired(problem: Problem) -> bool:
+    return problem.a.shape[1:-1] == problem.b.shape[1:-1] == (1,)
 
 
-def pays(a: Tensor, b: Tensor, features: Tensor | None, hardware: Hardware) -> bool:
-    """Whether one launch should beat several: little work for each program, and little of it repeated."""
-    if is_paired(a, b):
-        return features is None or features.numel() <= LARGEST_BANK
-    programs = batch_of(a) * tiles((a.shape[-2], ROWS), (b.shape[-2], COLUMNS))
-    serial_work = a.shape[-1] * ROWS if features is None else features.numel()
-    return serial_work <= LARGEST_BANK and (programs <= 4 * hardware.processors or b.shape[-2] <= COLUMNS)
+def tile_for(problem: Problem, hardware: Hardware, ranked: bool = False) -> Tile | None:
+    """A tile, if one launch should beat several: with little work for each program, or with operands used once."""
+    a, features, (n, width), m = problem.a, problem.features, problem.a.shape[-2:], problem.b.shape[-2]
+    small = small_tile(problem)
+    if is_paired(problem):
+        return small if features is None or features.numel() <= LARGEST_BANK else None
+    if features is None and m > 4 * small.columns and small.depth == 32:
+        if n <= FEW_QUERIES:
+            return Tile(FEW_QUERIES, 64, 128 // a.itemsize)
+        if ranked and a.itemsize == 2:
+            return Tile(64, 128 if problem.plan.folded else 32, 32)
+    programs = batch_of(a) * tiles((n, small.rows), (m, small.columns))
+    serial_work = width * 32 if features is None else features.numel()
+    fits = programs <= 4 * hardware.processors or m <= small.columns or (features is None and n <= FEW_QUERIES)
+    return small if serial_work <= LARGEST_BANK and fits else None
 
 
-def forward(
-    a: Tensor,
-    b: Tensor,
-    features: Tensor | None,
-    scalars: Scalars,
-    bias: Tensor | None,
-    plan: Plan,
-    dtype: torch.dtype,
-    keep: bool,
-) -> Forward:
-    pairs, paired, width = pairs_shape(a, b), is_paired(a, b), a.shape[-1]
-    batch, n, m = (1, len(a), 1) if paired else (batch_of(a), *pairs[-2:])
-    count = width if features is None else len(features)
-    out = a.new_empty((*plan.output_axes, *pairs), dtype=dtype)
-    sums = a.new_empty((len(plan.statistics), *pairs), dtype=accumulator(a.dtype)) if keep and not plan.folded else None
-    pa, pb = (x.new_empty((*x.shape[:-1], count)) if keep and features is not None else None for x in (a, b))
-    tile = ROWS, 1 if paired else COLUMNS, DEPTH // 2 if plan.per_feature or a.itemsize == 8 else DEPTH
+def small_tile(problem: Problem) -> Tile:
+    depth = 16 if problem.plan.per_feature or problem.a.itemsize == 8 else 32
+    return Tile(32, 1, depth) if is_paired(problem) else Tile(16 if problem.plan.per_feature else 32, 16, depth)
+
+
+def forward(scored: Scored, problem: Problem, tile: Tile, peaks: Tensor | None = None) -> Scored:
+    a, b, paired = problem.a, problem.b, tile.columns == 1
+    batch, n = (1, len(a)) if paired else (batch_of(a), a.shape[-2])
     launch(
         single_pass_kernel,
-        batch * tiles((n, tile[0]), (m, tile[1])),
-        *(out, sums, pa, pb, a, b, features, scalars, bias, plan.smoothing, plan.scale),
-        (batch * n * m, n, m, width, count),
-        STATISTICS=tuple(sum(plan.statistics[slot], ()) if slot >= 0 else () for slot in plan.slots),
+        batch * tiles((n, tile.rows), (b.shape[-2], tile.columns)),
+        a.device,
+        8 if problem.plan.per_feature or a.itemsize > 2 or tile.rows > 32 else 4,
+        out=scored.out,
+        **scored.saved._asdict(),
+        peaks=peaks,
+        a=a,
+        b=b,
+        features=problem.features,
+        bias=problem.bias,
+        scalars=problem,
+        n=n,
+        PLAN=problem.plan,
         PAIRED=paired,
         TILE=tile,
-        PRECISION=precision(a.dtype),
-        num_warps=8 if plan.per_feature or a.itemsize > 2 else 4,
-        num_stages=2,
-        **plan_constants(plan, a),
     )
-    return Forward(out, a if pa is None else pa, b if pb is None else pb, sums)
+    return scored

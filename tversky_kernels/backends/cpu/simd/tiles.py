@@ -15,6 +15,7 @@ from numba.core import cgutils
 from numba.core.imputils import lower_cast
 from numba.core.registry import cpu_target
 from numba.core.typeconv import Conversion
+from numba.cpython.unsafe.numbers import trailing_zeros as trailing_zeros
 from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
 
 _FEATURES = cpu_target.target_context.codegen().magic_tuple()[2]
@@ -206,7 +207,11 @@ exp = _primitive(1, _exp)
 log_near_one = _primitive(1, _log_near_one)
 popcount = _primitive(1, _unary("ctpop"))
 
-FOR_FORMULAS = {"exp": exp, "log": log_near_one, "minimum": minimum, "relu": relu, "sqrt": sqrt, "where": where}
+# A kernel cannot raise, so a code that `make_settings` let through by mistake spoils every result.
+unknown = _primitive(2, lambda builder, like, code: constant(like.type, math.nan))
+
+FOR_FORMULAS = {"unknown": unknown, "divide": operator.truediv}
+FOR_FORMULAS |= {"exp": exp, "log": log_near_one, "minimum": minimum, "relu": relu, "sqrt": sqrt, "where": where}
 if VECTOR_BYTES == 64:
     FOR_FORMULAS["below"] = _primitive(2, _below)
 

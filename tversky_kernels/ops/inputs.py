@@ -7,7 +7,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from tversky_kernels.backends.base import Scalars, accumulator
+from tversky_kernels.core.plan import Plan
+from tversky_kernels.core.torch_private import has_autocast
+from tversky_kernels.core.values import Problem, accumulator
 
 Scalar = float | Tensor
 DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
@@ -28,7 +30,7 @@ def check_floating(name: str, tensor: Tensor, device: torch.device) -> None:
 
 def is_autocast(device: torch.device) -> bool:
     kind = device.type
-    return torch._C._is_autocast_available(kind) and torch.is_autocast_enabled(kind)
+    return has_autocast(kind) and torch.is_autocast_enabled(kind)
 
 
 def as_objects(features: Tensor | None, normalize: bool, **objects: Tensor) -> list[Any]:
@@ -64,7 +66,7 @@ def _unit(x: Tensor) -> Tensor:
     return F.normalize(x.float(), dim=-1).half() if x.dtype == torch.float16 else F.normalize(x, dim=-1)
 
 
-def as_scalars(like: Tensor, theta: Scalar, alpha: Scalar, beta: Scalar) -> Scalars:
+def as_scalars(like: Tensor, theta: Scalar, alpha: Scalar, beta: Scalar) -> tuple[Tensor, Tensor, Tensor]:
     return _as_scalar("theta", theta, like), _as_scalar("alpha", alpha, like), _as_scalar("beta", beta, like)
 
 
@@ -76,13 +78,6 @@ def _as_scalar(name: str, value: Scalar, like: Tensor) -> Tensor:
     return torch.scalar_tensor(value, dtype=accumulator(like.dtype), device=like.device)
 
 
-def check_scalars(scalars: Scalars, device: torch.device) -> None:
-    for name, scalar in zip(("theta", "alpha", "beta"), scalars, strict=True):
-        check_floating(name, scalar, device)
-        if scalar.numel() != 1:
-            raise ValueError(f"{name} must have one element; got shape {list(scalar.shape)}")
-
-
 def check_per_class(name: str, vector: Tensor | None, classes: int, device: torch.device) -> None:
     if vector is not None:
         check_tensor(name, vector)
@@ -91,15 +86,35 @@ def check_per_class(name: str, vector: Tensor | None, classes: int, device: torc
             raise ValueError(f"{name} must be [{classes}], one value for each row of b; got {list(vector.shape)}")
 
 
-def as_matrices(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor, tuple[int, ...]]:
-    """a [N, d] and b [M, d], or both with one batch axis; and the shape of their scores."""
+def as_problem(
+    a: Tensor,
+    b: Tensor,
+    features: Tensor | None,
+    theta: Tensor,
+    alpha: Tensor,
+    beta: Tensor,
+    bias: Tensor | None,
+    plan: Plan,
+) -> Problem:
+    """Checked, with a as [N, d] and b as [M, d], or both with one batch axis."""
+    a, b, features = as_objects(features, plan.options.normalize, a=a, b=b)
+    device = a.device
+    for name, scalar in ("theta", theta), ("alpha", alpha), ("beta", beta):
+        check_floating(name, scalar, device)
+        if scalar.numel() != 1:
+            raise ValueError(f"{name} must have one element; got shape {list(scalar.shape)}")
     if b.dim() == 2:
-        return a if a.dim() == 2 else a.reshape(-1, a.shape[-1]), b, (*a.shape[:-1], b.shape[0])
-    if b.dim() < 2 or a.shape[:-2] != b.shape[:-2]:
+        a = a if a.dim() == 2 else a.reshape(-1, a.shape[-1])
+    elif b.dim() > 2 and a.shape[:-2] == b.shape[:-2]:
+        a, b = a.flatten(0, -3), b.flatten(0, -3)
+    else:
         raise ValueError(
             f"b must be [M, d], or [*B, M, d] for an a of [*B, N, d]; got a {list(a.shape)} and b {list(b.shape)}"
         )
-    return a.flatten(0, -3), b.flatten(0, -3), (*a.shape[:-1], b.shape[-2])
+    if bias is not None:
+        check_per_class("bias", bias, b.shape[-2], device)
+        bias = bias if (bias.dtype == torch.float64) == (a.dtype == torch.float64) else bias.to(a.dtype)
+    return Problem(a, b, features, theta, alpha, beta, bias, plan)
 
 
 def check_k(k: int, targets: int) -> None:

@@ -10,25 +10,42 @@ Names: p is a projection x·f. For a pair of objects with strengths a and b,
     a_alone   Σ a over the features that b lacks, and b_alone its mirror image
 """
 
+import operator
 from collections.abc import Callable
 from types import FunctionType, ModuleType
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
 
 Values: TypeAlias = Any  # a PyTorch tensor, a Numba tile, a Triton block, or a number
 Code: TypeAlias = int
 
-_PRIMITIVES: Any = torch.exp, torch.log, torch.minimum, torch.relu, torch.sqrt, torch.where
+_PRIMITIVES: Any = operator.truediv, torch.exp, torch.log, torch.minimum, torch.relu, torch.sqrt, torch.where
 # `minimum` only meets values that are not negative, and `log` only values from 1 to 2.
-exp, log, minimum, relu, sqrt, where = _PRIMITIVES
+# `divide` is correctly rounded. `/` may be 2 units off, as `exp` is, so it only follows that.
+divide, exp, log, minimum, relu, sqrt, where = _PRIMITIVES
 
 # Operands: what a sum over features takes from one object.
 RAW, STRENGTH, ROOT, PRESENT, ABSENT, FOLDED_SHARED, FOLDED_ALONE, LEAST, SOFT_LEAST = range(9)
 # Intersections, differences and models. CORE is an intersection that needs no more than its own sum.
 CORE, MIN, MAX, MEAN, POOLED_MIN, POOLED_MAX, POOLED_GMEAN, POOLED_SOFTMIN = range(8)
 IGNOREMATCH, SUBTRACTMATCH, POOLED_SUBTRACTMATCH = range(3)
-CONTRAST, RATIO, MEASURES, FOLDED = range(4)
+CONTRAST, RATIO, UNSIGNED_RATIO, MEASURES, FOLDED = range(5)
+SUMS = "core", "least", "a_shared", "b_shared", "a_alone", "b_alone"
+
+
+class Numbers(NamedTuple):
+    """The three scalars, and the options that are numbers. Any value with these fields will do."""
+
+    theta: Values
+    alpha: Values
+    beta: Values
+    smoothing: Values = 0.0
+    scale: Values = 1.0
+
+
+def unknown(like: Values, code: Code) -> Values:
+    raise ValueError(f"no formula has the code {code}")
 
 
 def below(a: Values, b: Values) -> Values:
@@ -40,9 +57,11 @@ def sigmoid(x: Values) -> Values:
     return 1.0 / (1.0 + exp(-x))
 
 
-def operand(p: Values, kind: Code, theta: Values, alpha: Values, beta: Values) -> Values:
+def operand(p: Values, kind: Code, n: Values) -> Values:
     if kind == RAW:
         value = p
+    elif kind == STRENGTH or kind == LEAST or kind == SOFT_LEAST:
+        value = relu(p)
     elif kind == ROOT:
         value = sqrt(relu(p))
     elif kind == PRESENT:
@@ -50,30 +69,34 @@ def operand(p: Values, kind: Code, theta: Values, alpha: Values, beta: Values) -
     elif kind == ABSENT:
         value = where(p > 0.0, 0.0, 1.0)
     elif kind == FOLDED_SHARED:
-        value = where(p <= 0.0, -beta, theta * p)
+        value = where(p <= 0.0, -n.beta, n.theta * p)
     elif kind == FOLDED_ALONE:
-        value = -alpha * relu(p)
+        value = -n.alpha * relu(p)
     else:
-        value = relu(p)
+        value = unknown(p, kind)
     return value
 
 
-def operand_backward(
-    grad: Values, p: Values, step: Values, kind: Code, theta: Values, alpha: Values, beta: Values
-) -> Values:
+def root_backward(grad: Values, x: Values) -> Values:
+    return where(x > 0.0, divide(0.5 * grad, sqrt(x)), 0.0)
+
+
+def operand_backward(grad: Values, p: Values, step: Values, kind: Code, n: Values) -> Values:
     """The gradient of p. `step` is the slope given to membership: 0, or `step_slope`."""
-    if kind == ROOT:
-        value = where(p > 0.0, 0.5 * grad / sqrt(p), 0.0)
+    if kind == STRENGTH or kind == LEAST or kind == SOFT_LEAST:
+        value = where(p > 0.0, grad, 0.0)
+    elif kind == ROOT:
+        value = root_backward(grad, p)
     elif kind == PRESENT:
         value = grad * step
     elif kind == ABSENT:
         value = -grad * step
     elif kind == FOLDED_SHARED:
-        value = where(p > 0.0, theta * grad, 0.0) + beta * grad * step
+        value = where(p > 0.0, n.theta * grad, 0.0) + n.beta * grad * step
     elif kind == FOLDED_ALONE:
-        value = where(p > 0.0, -alpha * grad, 0.0)
+        value = where(p > 0.0, -n.alpha * grad, 0.0)
     else:
-        value = where(p > 0.0, grad, 0.0)
+        value = unknown(p, kind)
     return value
 
 
@@ -81,14 +104,16 @@ def operand_scalars_backward(grad: Values, p: Values, kind: Code) -> Values:
     """The terms of the gradients of θ, α and β in a folded operand."""
     if kind == FOLDED_SHARED:
         terms = grad * relu(p), 0.0 * p, where(p > 0.0, 0.0, -grad)
-    else:
+    elif kind == FOLDED_ALONE:
         terms = 0.0 * p, -grad * relu(p), 0.0 * p
+    else:
+        terms = unknown(p, kind), p, p
     return terms
 
 
 def step_sharpness(mean_square: Values) -> Values:
     """One over the straight-through temperature, which is half the root mean square of an object's projections."""
-    return where(mean_square > 0.0, 2.0 / sqrt(mean_square), 0.0)
+    return where(mean_square > 0.0, divide(2.0, sqrt(mean_square)), 0.0)
 
 
 def step_slope(p: Values, sharpness: Values) -> Values:
@@ -102,6 +127,8 @@ def feature_term(a: Values, b: Values, kind: Code) -> Values:
     if kind == SOFT_LEAST:
         gap = abs(a - b)
         value = where(value > 0.0, value + gap / (1.0 + exp(gap)), 0.0)
+    elif kind != LEAST:
+        value = unknown(value, kind)
     return value
 
 
@@ -110,8 +137,10 @@ def feature_term_backward(grad: Values, a: Values, b: Values, kind: Code) -> Val
     if kind == SOFT_LEAST:
         weight = sigmoid(b - a)
         value = where(b > 0.0, grad, 0.0) * weight * (1.0 + (b - a) * (1.0 - weight))
-    else:
+    elif kind == LEAST:
         value = grad * below(a, b)
+    else:
+        value = unknown(a + b, kind)
     return value
 
 
@@ -122,8 +151,10 @@ def measure(sums: Values, intersection: Code, difference: Code) -> Values:
         a_only, b_only = a_alone, b_alone
     elif difference == SUBTRACTMATCH:
         a_only, b_only = relu(a_shared - least), relu(b_shared - least)
-    else:
+    elif difference == POOLED_SUBTRACTMATCH:
         a_only, b_only = a_alone + relu(a_shared - b_shared), b_alone + relu(b_shared - a_shared)
+    else:
+        a_only, b_only = unknown(core, difference), core
 
     if intersection == CORE:
         common = core
@@ -139,8 +170,10 @@ def measure(sums: Values, intersection: Code, difference: Code) -> Values:
         common = where(a_shared > b_shared, a_shared, b_shared)
     elif intersection == POOLED_GMEAN:
         common = sqrt(a_shared * b_shared)
-    else:
+    elif intersection == POOLED_SOFTMIN:
         common = minimum(a_shared, b_shared) - log(1.0 + exp(-abs(a_shared - b_shared)))
+    else:
+        common = unknown(core, intersection)
 
     # A hardware minimum can drop a NaN. The differences come from products, which cannot.
     distinct = a_only + b_only
@@ -150,7 +183,7 @@ def measure(sums: Values, intersection: Code, difference: Code) -> Values:
 def measure_backward(grads: Values, sums: Values, intersection: Code, difference: Code) -> Values:
     """The gradients of the six sums, from those of (common, a_only, b_only)."""
     common, a_only, b_only = grads
-    u, v = sums[2], sums[3]
+    _core, _least, u, v, _a_alone, _b_alone = sums
     least, a_shared, b_shared = 0.0, 0.0, 0.0
     if intersection == MIN:
         least = common
@@ -163,10 +196,12 @@ def measure_backward(grads: Values, sums: Values, intersection: Code, difference
     elif intersection == POOLED_MAX:
         a_shared, b_shared = feature_term_backward(common, v, u, LEAST), feature_term_backward(common, u, v, LEAST)
     elif intersection == POOLED_GMEAN:
-        by_product = operand_backward(common, u * v, 0.0, ROOT, 0.0, 0.0, 0.0)
+        by_product = root_backward(common, u * v)
         a_shared, b_shared = by_product * v, by_product * u
     elif intersection == POOLED_SOFTMIN:
         a_shared, b_shared = common * sigmoid(v - u), common * sigmoid(u - v)
+    elif intersection != CORE:
+        common = unknown(common, intersection)
 
     if difference == SUBTRACTMATCH:
         # The clamp in `measure` only hides rounding, so it has no say here.
@@ -174,33 +209,52 @@ def measure_backward(grads: Values, sums: Values, intersection: Code, difference
     elif difference == POOLED_SUBTRACTMATCH:
         by_gap = where(u > v, a_only, 0.0) - where(v > u, b_only, 0.0)
         a_shared, b_shared = a_shared + by_gap, b_shared - by_gap
+    elif difference != IGNOREMATCH:
+        common = unknown(common, difference)
     return common, least, a_shared, b_shared, a_only, b_only
 
 
-def score(measured: Values, model: Code, theta: Values, alpha: Values, beta: Values, smoothing: Values) -> Values:
+def sign(scalar: Values, model: Code) -> Values:
+    """What the model multiplies a scalar by."""
+    return (scalar > 0.0) * 1.0 - (scalar < 0.0) * 1.0 if model == UNSIGNED_RATIO else 1.0
+
+
+def as_used(n: Values, model: Code) -> Values:
+    theta, alpha, beta = n.theta, n.alpha, n.beta
+    if model == UNSIGNED_RATIO:
+        theta, alpha, beta = abs(theta), abs(alpha), abs(beta)
+    return theta, alpha, beta
+
+
+def score(measured: Values, model: Code, n: Values) -> Values:
     common, a_only, b_only = measured
+    theta, alpha, beta = as_used(n, model)
     alike, unlike = theta * common, alpha * a_only + beta * b_only
-    if model == RATIO:
-        total = alike + unlike + smoothing
-        value = where(total == 0.0, 0.0, alike / where(total == 0.0, 1.0, total))
-    else:
+    if model == CONTRAST:
         value = alike - unlike
+    elif model == RATIO or model == UNSIGNED_RATIO:
+        total = alike + unlike + n.smoothing
+        value = where(total == 0.0, 0.0, divide(alike, where(total == 0.0, 1.0, total)))
+    else:
+        value = unknown(alike, model)
     return value
 
 
-def score_backward(
-    grad: Values, measured: Values, model: Code, theta: Values, alpha: Values, beta: Values, smoothing: Values
-) -> Values:
+def score_backward(grad: Values, measured: Values, model: Code, n: Values) -> Values:
     """The gradients of (common, a_only, b_only), and the terms of the gradients of (θ, α, β)."""
     common, a_only, b_only = measured
-    if model == RATIO:
-        alike, rest = theta * common, alpha * a_only + beta * b_only + smoothing
-        inverse = where(alike + rest == 0.0, 0.0, 1.0 / (alike + rest))
+    theta, alpha, beta = as_used(n, model)
+    if model == CONTRAST:
+        by_alike, by_unlike = grad, -grad
+    elif model == RATIO or model == UNSIGNED_RATIO:
+        alike, rest = theta * common, alpha * a_only + beta * b_only + n.smoothing
+        inverse = where(alike + rest == 0.0, 0.0, divide(1.0, alike + rest))
         by_alike, by_unlike = grad * inverse * (rest * inverse), -grad * inverse * (alike * inverse)
     else:
-        by_alike, by_unlike = grad, -grad
+        by_alike, by_unlike = unknown(grad, model), grad
+    by_theta, by_alpha = common * by_alike * sign(n.theta, model), a_only * by_unlike * sign(n.alpha, model)
     of_measures = theta * by_alike, alpha * by_unlike, beta * by_unlike
-    return of_measures, (common * by_alike, a_only * by_unlike, b_only * by_unlike)
+    return of_measures, (by_theta, by_alpha, b_only * by_unlike * sign(n.beta, model))
 
 
 def translate(
@@ -212,7 +266,7 @@ def translate(
     """
     module = ModuleType(__name__)
     scope = vars(module)
-    scope.update(primitives, __builtins__=__builtins__)
+    scope.update(primitives, Numbers=Numbers, __builtins__=__builtins__)
     for name, value in globals().items():
         if name in primitives:
             continue

@@ -11,7 +11,7 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic, make_attribute_wrapper, models, register_model
 
-from tversky_kernels.backends.cpu.tiles import (
+from tversky_kernels.backends.cpu.simd.tiles import (
     ELEMENTS,
     INT32,
     INT64,
@@ -176,16 +176,8 @@ def store(typing: Any, matrix: Any, row: Any, column: Any, tile: Any) -> Any:
                                 if whole:
                                     builder.store(vector, pointer, align=1)
                                 else:
-                                    call_llvm(
-                                        builder,
-                                        "masked.store",
-                                        vector.type,
-                                        ir.VoidType(),
-                                        vector,
-                                        pointer,
-                                        INT32(1),
-                                        mask,
-                                    )
+                                    masked = vector, pointer, INT32(1), mask
+                                    call_llvm(builder, "masked.store", vector.type, ir.VoidType(), *masked)
 
     return types.none(matrix, types.int64, types.int64, tile), emit
 

@@ -17,3 +17,8 @@ def blocks(n: int, m: int, k: int, scores: int) -> tuple[list[slice], list[slice
     """Row and column slices whose blocks hold about `scores` scores at most, and four times as many projections."""
     rows = slices(n, max(int(scores**0.5), scores // max(m, k // 4)))
     return rows, slices(m, max(NARROWEST, scores // max(-(-n // len(rows)), k // 4)))
+
+
+def rows_of_logits(n: int, m: int, k: int, statistics: int, scores: int) -> list[slice]:
+    """Whole rows. Each block reads all the classes' operands, so it may be nearly as large as their projections."""
+    return slices(n, max(scores // m, 3 * k // 4, NARROWEST // 4) // statistics)

@@ -1,0 +1,65 @@
+"""Every private PyTorch name that the library uses, each with the public route to take if a release drops it."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from operator import attrgetter
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+def _find(path: str, otherwise: Any = None) -> Any:
+    try:
+        return attrgetter(path)(torch)
+    except AttributeError:
+        return otherwise
+
+
+def _variable(module: Any, name: str, otherwise: Callable[[], Any]) -> Callable[[], Any]:
+    return (lambda: getattr(module, name)) if hasattr(module, name) else otherwise
+
+
+@contextmanager
+def _autocast_off() -> Iterator[None]:
+    accelerator = torch.accelerator.current_accelerator() or torch.device("cpu")
+    with torch.autocast("cpu", enabled=False), torch.autocast(accelerator.type, enabled=False):
+        yield
+
+
+no_autocast = _find("_C._DisableAutocast", _autocast_off)
+has_autocast = _find("_C._is_autocast_available", torch.amp.is_autocast_available)
+is_jit_tracing = _find("_C._is_tracing", torch.jit.is_tracing)
+assert_on_device = _find("_assert_async")
+# PyTorch 2.11's compiler reads `is_exporting()` as always true.
+is_exporting = _variable(torch.compiler, "_is_exporting_flag", torch.compiler.is_exporting)
+onednn_linear = _find("ops.mkldnn._linear_pointwise.default")
+has_avx512_bfloat16 = _find("cpu._is_avx512_bf16_supported", lambda: False)
+EXTENSION_FILE = _find("_C.__file__")  # it links PyTorch's OpenMP
+
+# Where these cannot be asked, the answer is the one that sends a call through the dispatcher.
+under_transform = _find("_C._are_functorch_transforms_active", lambda: True)
+dispatch_modes = _find("_C._len_torch_dispatch_stack", lambda: 0)
+_is_subclass_like = _find("_C._dispatch_isTensorSubclassLike", lambda x: True)
+_is_unwritten_zeros = _find("Tensor._is_zerotensor", lambda x: True)
+_any_requires_grad = _find("_C._any_requires_grad", lambda *tensors: True)
+_dual_level = _variable(torch.autograd.forward_ad, "_current_level", lambda: 0)
+
+
+def is_ordinary(*tensors: Tensor | None) -> bool:
+    """Whether nothing traces or transforms this call, so that a backend may run without the dispatcher's cost."""
+    for x in tensors:
+        # The memory of the last two kinds does not hold their values until the dispatcher writes them out.
+        if x is not None and (_is_subclass_like(x) or x.is_meta or _is_unwritten_zeros(x) or x.is_neg()):
+            return False
+    return not (under_transform() or is_jit_tracing())
+
+
+def is_differentiated(*tensors: Tensor | None) -> bool:
+    return under_transform() or _dual_level() >= 0 or (torch.is_grad_enabled() and _any_requires_grad(*tensors))
+
+
+def run_before_transforms(library: torch.library.Library, name: str, function: Callable[..., Any]) -> None:
+    """`torch.func` can only transform an `autograd.Function` that it meets before its own dispatch begins."""
+    with suppress(RuntimeError):
+        library.impl(name, function, "FuncTorchDynamicLayerFrontMode")

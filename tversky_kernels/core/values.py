@@ -1,0 +1,117 @@
+"""The tensors of a call, what it saves, and its gradients.
+
+Objects are [rows, width], or both have one batch axis in front. `pa` and `pb` are their projections.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from tversky_kernels.core.plan import Plan
+
+Allocate = Callable[[tuple[int, ...], torch.dtype], Tensor]
+
+
+class Problem(NamedTuple):
+    a: Tensor
+    b: Tensor
+    features: Tensor | None  # without a bank, a and b are projections
+    theta: Tensor
+    alpha: Tensor
+    beta: Tensor
+    bias: Tensor | None
+    plan: Plan
+
+    @property
+    def tensors(self) -> tuple[Tensor | None, ...]:
+        return self.a, self.b, self.features, self.theta, self.alpha, self.beta, self.bias
+
+    @property
+    def pairs(self) -> tuple[int, ...]:
+        return (*self.a.shape[:-1], self.b.shape[-2])
+
+    def between(self, a: Tensor, b: Tensor, features: Tensor | None = None) -> "Problem":
+        return Problem(a, b, features, self.theta, self.alpha, self.beta, self.bias, self.plan)
+
+    def contiguous(self) -> "Problem":
+        a, b, features, bias = self.a.contiguous(), self.b.contiguous(), dense(self.features), dense(self.bias)
+        return Problem(a, b, features, self.theta, self.alpha, self.beta, bias, self.plan)
+
+
+class Saved(NamedTuple):
+    """Every backend saves the same tensors."""
+
+    pa: Tensor | None = None  # only with a bank, as is pb
+    pb: Tensor | None = None
+    sums: Tensor | None = None  # [statistics, *pairs]; a folded plan has none
+
+
+class Scored(NamedTuple):
+    out: Tensor
+    saved: Saved
+
+
+class Needs(NamedTuple):
+    da: bool = False
+    db: bool = False
+    dfeatures: bool = False
+    dscalars: bool = False
+
+    @property
+    def of_projections(self) -> "Needs":
+        return Needs(self.da or self.dfeatures, self.db or self.dfeatures, False, self.dscalars)
+
+
+class Gradients(NamedTuple):
+    da: Tensor | None
+    db: Tensor | None
+    dfeatures: Tensor | None
+    dscalars: Tensor | None  # θ, α and β
+
+
+class TopK(NamedTuple):
+    values: Tensor
+    indices: Tensor
+
+
+def new_scores(problem: Problem, dtype: torch.dtype, keep: bool, new: Allocate) -> Scored:
+    """The output and, with `keep`, what backward will need."""
+    plan, pairs, narrow = problem.plan, problem.pairs, problem.a.dtype
+    pa = pb = None
+    if keep and problem.features is not None:
+        count = problem.features.shape[0]
+        pa, pb = new((*pairs[:-1], count), narrow), new((*pairs[:-2], pairs[-1], count), narrow)
+    sums = new((len(plan.statistics), *pairs), accumulator(narrow)) if keep and not plan.folded else None
+    return Scored(new((*plan.output_axes, *pairs), dtype), Saved(pa, pb, sums))
+
+
+def new_gradients(problem: Problem, needs: Needs, dtype: torch.dtype, new: Allocate) -> Gradients:
+    return Gradients(
+        new(problem.a.shape, dtype) if needs.da else None,
+        new(problem.b.shape, dtype) if needs.db else None,
+        new(problem.features.shape, dtype) if needs.dfeatures and problem.features is not None else None,
+        new((3,), scalar_dtype(problem)) if needs.dscalars else None,
+    )
+
+
+def zeros_beside(x: Tensor) -> Allocate:
+    return lambda shape, dtype: x.new_zeros(shape, dtype=dtype)
+
+
+def accumulator(dtype: torch.dtype) -> torch.dtype:
+    return torch.float64 if dtype == torch.float64 else torch.float32
+
+
+def scalar_dtype(problem: Problem) -> torch.dtype:
+    dtype = problem.theta.dtype
+    return dtype if dtype == problem.alpha.dtype == problem.beta.dtype else accumulator(problem.a.dtype)
+
+
+def batch_of(x: Tensor) -> int:
+    return x.shape[0] if x.dim() == 3 else 1
+
+
+def dense(x: Tensor | None) -> Tensor | None:
+    return x if x is None else x.contiguous()
