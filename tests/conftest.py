@@ -82,10 +82,10 @@ def small_blocks(backend, monkeypatch):
     """Makes the streaming ops cut even small problems into several blocks each way."""
     monkeypatch.setattr(type(tk.backends.get(backend, torch.empty(0).device)), "block_scores", 256)
     monkeypatch.setattr("tversky_kernels.core.blocks.NARROWEST", 16)
-    monkeypatch.setattr("tversky_kernels.ops.loss.FEW_LOGITS", -1)
+    monkeypatch.setattr("tversky_kernels.ops.loss.holds_logits", lambda problem: False)
 
 
 @pytest.fixture(params=["streamed", "held"])
 def logits(request, monkeypatch):
     """Both ways that the loss has with its logits."""
-    monkeypatch.setattr("tversky_kernels.ops.loss.FEW_LOGITS", -1 if request.param == "streamed" else 1 << 20)
+    monkeypatch.setattr("tversky_kernels.ops.loss.holds_logits", lambda problem: request.param == "held")

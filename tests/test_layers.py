@@ -78,7 +78,7 @@ def test_scores_are_never_stale():
 def test_prepared_holds_a_snapshot_for_its_block():
     layer, x = tk.TverskyProjection(6, 7, 19), torch.randn(4, 6)
     before = layer(x)
-    with layer.prepared():
+    with layer.prepared(), torch.no_grad():
         layer.weight.data.neg_()
         torch.testing.assert_close(layer(x), before)
     torch.testing.assert_close(layer(x), expected_output(layer, x))

@@ -80,11 +80,30 @@ def test_as_accurate_as_the_plain_formulas(small_blocks, logits, dtype):
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=label)
 def test_held_logits_are_as_wide_as_streamed_ones(path, monkeypatch, dtype, options):
     inputs, target, results = [*problem(dtype=dtype), None], targets(9, 7), []
-    for limit in 1 << 20, -1:
-        monkeypatch.setattr("tversky_kernels.ops.loss.FEW_LOGITS", limit)
-        with torch.autocast(target.device.type, dtype):
-            results.append(run(tk, inputs, target, **options)[0])
+    for held in True, False:
+        monkeypatch.setattr("tversky_kernels.ops.loss.holds_logits", lambda problem, held=held: held)
+        # The CPU's single pass is float32 throughout. The sweep never takes it, and so needs such input.
+        given = [x if x is None or held or path != "cpu single pass" else x.float() for x in inputs]
+        with torch.autocast(target.device.type, dtype, enabled=given[0].dtype == dtype):
+            results.append(run(tk, given, target, **options)[0])
     torch.testing.assert_close(*results)
+
+
+@pytest.mark.parametrize("reduction", ["mean", "sum", "none"])
+@pytest.mark.parametrize("z_loss", [0, 0.1])
+def test_probabilities_as_the_target(backend, reduction, z_loss):
+    inputs = [quarters(2, 4, 6), *problem()[1:3], torch.randn(2, 4, 7).double().softmax(-1)]
+    options, weight = {"reduction": reduction, "label_smoothing": 0.1}, quarters(7).abs()
+
+    def plain(a, b, features, target):
+        logits = reference.similarity(a, b, features)
+        loss = F.cross_entropy(logits.movedim(-1, 1), target.movedim(-1, 1), weight, **options)
+        return loss + z_loss * {"mean": torch.mean, "sum": torch.sum, "none": torch.clone}[reduction](
+            logits.logsumexp(-1) ** 2
+        )
+
+    got = differentiate(tk.cross_entropy, inputs, class_weight=weight, z_loss=z_loss, **options)
+    torch.testing.assert_close(got, differentiate(plain, inputs))
 
 
 def test_autocast_gives_a_float32_loss(logits):
@@ -100,7 +119,7 @@ def test_autocast_gives_a_float32_loss(logits):
 def test_a_summed_loss_computes_its_logits_once(small_blocks, monkeypatch, reduction, sweeps):
     compare, rows = Backend.compare, []
     monkeypatch.setattr(Backend, "compare", lambda self, x, *more: rows.append(len(x.a)) or compare(self, x, *more))
-    run(tk, [*problem(18, 4, 6, 30), None], targets(18, 30), reduction=reduction)
+    run(tk, [*problem(18, 4, 6, 30), None], torch.randint(30, (18,)), reduction=reduction)
     assert len(rows) > sweeps and sum(rows) == 18 * sweeps
 
 

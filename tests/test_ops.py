@@ -2,7 +2,6 @@
 
 import pytest
 import torch
-from torch.autograd import forward_ad
 from torch.func import functional_call, grad, jacrev, vmap
 
 import reference
@@ -10,7 +9,6 @@ import tversky_kernels as tk
 from tests.judge import KINDS, differentiate, label, problem, quarters
 from tversky_kernels.backends.fallback import TorchBackend
 from tversky_kernels.core.plan import make_plan
-from tversky_kernels.core.revision import REVISION
 
 OPS = torch.ops.tversky_kernels
 PLAN, FOLDED = make_plan(intersection="min", model="ratio").key, make_plan().key
@@ -24,7 +22,7 @@ def fresh_compiler():
 
 @pytest.mark.parametrize("name", ["similarity", "paired_similarity", "measures", "salience", "topk", "cross_entropy"])
 def test_public_ops_pass_opcheck(name, monkeypatch):
-    monkeypatch.setattr("tversky_kernels.ops.loss.FEW_LOGITS", -1)
+    monkeypatch.setattr("tversky_kernels.ops.loss.holds_logits", lambda problem: False)
     a, b, features, *scalars = (x.requires_grad_() for x in problem(n=7, dtype=torch.float32))
     arguments = {
         "measures": (a, b, features),
@@ -47,7 +45,7 @@ def test_kernel_ops_match_their_fakes(path, plan, bank):
         (OPS._backward, (out, *inputs, *saved, *needs, "auto")),
         (OPS._sweep, (*labelled, None, *[False] * 5, "auto")),
         (OPS._sweep, (*labelled, torch.ones(4, 3), True, True, False, True, True, "auto")),
-        (OPS._rank, (*inputs, 2, "auto")),
+        (OPS._rank, (*inputs, 2, None, "auto")),
     ]:
         assert torch.library.opcheck(op, arguments, test_utils="test_faketensor") == {"test_faketensor": "SUCCESS"}
 
@@ -89,10 +87,21 @@ def test_every_function_compiles():
     torch.testing.assert_close(differentiate(compiled, inputs), differentiate(everything, inputs))
 
 
-def test_compiled_graphs_name_the_revision_that_they_traced():
-    graphs = []
-    torch.compile(tk.salience, backend=lambda graph, _: graphs.append(graph.code) or graph)(quarters(2, 3), None)
-    assert f"revision = '{REVISION}'" in graphs[0]
+@pytest.mark.parametrize("function", [tk.salience, OPS.salience], ids=["function", "op"])
+def test_an_upgrade_retires_cached_graphs(function, monkeypatch, tmp_path):
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path))
+    x, bank = torch.ones(2, 3), torch.ones(4, 3)
+
+    def compiled():
+        torch.compiler.reset()
+        with torch.compiler.config.patch(cache_key_tag=""):  # as a new process starts
+            return torch.compile(lambda x: function(x, bank), fullgraph=True)(x).tolist()
+
+    assert compiled() == [12, 12]
+    monkeypatch.setattr("tversky_kernels.ops.projection.project", lambda x, *_: x)
+    assert compiled() == [12, 12]  # the cache cannot see inside the op
+    monkeypatch.setattr("tversky_kernels.ops.registry.REVISION", "upgraded")
+    assert compiled() == [3, 3]
 
 
 def test_compile_under_autocast():
@@ -150,27 +159,6 @@ def test_per_sample_gradients(logits, fused):
     each = vmap(grad(loss), (None, 0, 0))(parameters, x, target)
     expected = torch.autograd.grad(loss(parameters, x[2], target[2]), list(parameters.values()))
     torch.testing.assert_close([gradients[2] for gradients in each.values()], list(expected))
-
-
-@pytest.mark.parametrize("fused", [False, True])
-def test_a_second_derivative_raises(logits, fused):
-    a, b, features = problem(n=7)[:3]
-
-    def total(a):
-        return tk.cross_entropy(a, b, features, torch.arange(7)) if fused else tk.similarity(a, b, features).sum()
-
-    (first,) = torch.autograd.grad(total(a.requires_grad_()), a, create_graph=True)
-    torch.testing.assert_close(first, grad(total)(a))
-    with pytest.raises(RuntimeError, match="first derivatives only"):
-        (first.square().sum() + a.sum()).backward()
-    with pytest.raises(RuntimeError, match="first derivatives only"):
-        grad(lambda a: grad(total)(a).square().sum())(a)
-
-
-def test_forward_mode_raises():
-    a, b, features = problem()[:3]
-    with forward_ad.dual_level(), pytest.raises((RuntimeError, NotImplementedError), match="jvp"):
-        tk.similarity(forward_ad.make_dual(a, a), b, features)
 
 
 def test_meta_tensors():

@@ -4,22 +4,26 @@ from importlib import import_module
 from types import ModuleType
 from typing import TYPE_CHECKING
 
-from tversky_kernels.backends import backend_for, use_backend
+from tversky_kernels.backends import backend_for
+from tversky_kernels.backends.choice import use_backend
 from tversky_kernels.core.values import TopK
 from tversky_kernels.diagnostics import health
 from tversky_kernels.functional import (
     Measures,
-    Prepared,
     cross_entropy,
     measures,
     paired_similarity,
     prepare,
+    query_vectors,
     salience,
     similarity,
+    target_vectors,
     topk,
 )
 from tversky_kernels.layers import TverskyProjection, TverskySimilarity
 from tversky_kernels.official import load_official
+from tversky_kernels.prepared import Prepared
+from tversky_kernels.storage import concat, load, save
 
 if TYPE_CHECKING:
     from tversky_kernels import binary as binary
@@ -34,14 +38,19 @@ __all__ = [
     "TverskyProjection",
     "TverskySimilarity",
     "backend_for",
+    "concat",
     "cross_entropy",
     "health",
+    "load",
     "load_official",
     "measures",
     "paired_similarity",
     "prepare",
+    "query_vectors",
     "salience",
+    "save",
     "similarity",
+    "target_vectors",
     "topk",
     "use_backend",
 ]

@@ -6,19 +6,19 @@ In all of them, `features` is the bank [K, d], or None if the objects already ho
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, Unpack
 
 import torch
 from torch import Tensor
 
-from tversky_kernels import backends
+from tversky_kernels.backends.choice import AUTO, PLAIN, choice
 from tversky_kernels.core.options import MeasureOptions, ScoreOptions
-from tversky_kernels.core.revision import REVISION
-from tversky_kernels.core.torch_private import is_exporting
+from tversky_kernels.core.torch_private import is_exporting, is_jit_tracing
 from tversky_kernels.core.values import TopK
-from tversky_kernels.ops import loss, public
+from tversky_kernels.ops import loss, public, vectors
 from tversky_kernels.ops.inputs import Scalar, as_scalars, check_tensor
+from tversky_kernels.ops.routes import is_making_onnx
+from tversky_kernels.prepared import Prepared
 
 _ORDINARY = (Tensor, torch.nn.Parameter)
 
@@ -29,29 +29,17 @@ class Measures(NamedTuple):
     b_only: Tensor
 
 
-@dataclass(frozen=True, eq=False)
-class Prepared:
-    """A snapshot of targets' projections and of the bank behind them. Nothing in it changes or gets a gradient."""
-
-    projections: Tensor
-    features: Tensor | None
-    normalize: bool
-
-    def __len__(self) -> int:
-        return len(self.projections)
-
-    def to(self, *args: Any, **kwargs: Any) -> "Prepared":
-        features = None if self.features is None else self.features.to(*args, **kwargs)
-        return Prepared(self.projections.to(*args, **kwargs), features, self.normalize)
-
-
 def _call(op: Callable[..., Any], *args: Any, **options: Any) -> Any:
-    """A compiler sees the registered op. Eager code skips the dispatcher and runs the same function."""
-    if not torch.compiler.is_compiling():
+    """A compiler or tracer sees the registered op. Eager code skips the dispatcher and runs the same function."""
+    if not torch.compiler.is_compiling() and not is_jit_tracing():
         return op(*args, **options)
-    # `torch.compile` guards on the choice, and gives it to both passes. An exported program makes its own.
-    backend = backends.AUTO if is_exporting() else backends.choice.name
-    return getattr(torch.ops.tversky_kernels, op.__name__)(*args, **options, backend=backend, revision=REVISION)
+    stored = is_exporting() or not torch.compiler.is_compiling()
+    if stored and (choice.name == "torch" or is_making_onnx()):
+        # The program will run without this library, and where it is ONNX, without gradients.
+        exact = {"straight_through": False} if is_making_onnx() and "straight_through" in options else {}
+        return op(*args, **options | exact, backend=PLAIN)
+    # `torch.compile` guards on the choice, and gives it to both passes. A stored program makes its own.
+    return getattr(torch.ops.tversky_kernels, op.__name__)(*args, **options, backend=AUTO if stored else choice.name)
 
 
 def _call_sharded(op: Callable[..., Any], *args: Any, **options: Any) -> Any:
@@ -86,13 +74,17 @@ def _objects(
         _check_tensors(features, a=a, b=b, sharded=sharded)
         return a, b, features
     _check_tensors(features, a=a)
+    _check_prepared(b, features, options)
+    return _call(public.project, a, b.features, normalize=b.normalize), b.projections, None
+
+
+def _check_prepared(b: Prepared, features: Tensor | None, options: MeasureOptions) -> None:
     normalize = options.pop("normalize", False)
     if normalize != b.normalize:
         raise ValueError(f"b was prepared with normalize={b.normalize}, but this call has normalize={normalize}")
     given, held = (None if bank is None else list(bank.shape) for bank in (features, b.features))
     if given != held:
         raise ValueError(f"b was prepared with features of shape {held}; got {given}")
-    return _call(public.project, a, b.features, normalize=normalize), b.projections, None
 
 
 def prepare(b: Tensor, features: Tensor | None, *, normalize: bool = False) -> Prepared:
@@ -156,11 +148,38 @@ def topk(
     theta: Scalar = 1.0,
     alpha: Scalar = 0.5,
     beta: Scalar = 0.5,
+    *,
+    where: Any = None,
     **options: Unpack[ScoreOptions],
 ) -> TopK:
-    """The k best rows of b for each row of a, best first and ties to the lower index. The values get no gradient."""
+    """The k best rows of b for each row of a, best first and ties to the lower index. The values get no gradient.
+
+    `where` is a bool mask [M] of the rows to consider. A place that none fills holds the index −1 and the value −inf.
+    """
     objects = _objects(a, b, features, options)
-    return TopK(*_call(public.topk, *objects, k, *as_scalars(a, theta, alpha, beta), **options))
+    where = where if where is None else torch.as_tensor(where, device=a.device)
+    return TopK(*_call(public.topk, *objects, k, *as_scalars(a, theta, alpha, beta), where, **options))
+
+
+def query_vectors(
+    a: Tensor,
+    features: Tensor | None,
+    theta: Scalar = 1.0,
+    alpha: Scalar = 0.5,
+    beta: Scalar = 0.5,
+    **options: Unpack[ScoreOptions],
+) -> Tensor:
+    """Vectors whose inner products with `target_vectors` are the scores. They hold the scalars and the scale."""
+    _check_tensors(features, a=a)
+    return _call(vectors.query_vectors, a, features, *as_scalars(a, theta, alpha, beta), **options)
+
+
+def target_vectors(b: Tensor | Prepared, features: Tensor | None, **options: Unpack[ScoreOptions]) -> Tensor:
+    if isinstance(b, Prepared):
+        _check_prepared(b, features, options)
+        b, features = b.projections, None
+    _check_tensors(features, b=b)
+    return _call(vectors.target_vectors, b, features, **options)
 
 
 def cross_entropy(
@@ -180,8 +199,9 @@ def cross_entropy(
     reduction: Literal["mean", "sum", "none"] = "mean",
     **options: Unpack[ScoreOptions],
 ) -> Tensor:
-    """`F.cross_entropy` on the logits scale·score + bias, without holding them. a is [..., d] and target [...].
+    """`F.cross_entropy` on the logits scale·score + bias, without holding them. a is [..., d].
 
+    `target` is class indices [...], or probabilities [..., M].
     `z_loss` adds that multiple of each counted row's squared log-sum-exp, with no class weight.
     """
     sharded = _is_dtensor(b)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from copy import deepcopy
 from typing import Any, Literal, Self
 
 import torch
@@ -9,8 +10,11 @@ from torch import Tensor, nn
 
 from tversky_kernels import functional
 from tversky_kernels.core.options import Difference, Intersection, Model, Options, check_choice
+from tversky_kernels.core.stored import Stored
+from tversky_kernels.core.torch_private import metadata_of
 from tversky_kernels.core.values import TopK
-from tversky_kernels.functional import Prepared
+from tversky_kernels.prepared import Prepared
+from tversky_kernels.snapshots import prototypes_of, snapshot_of
 
 Init = Literal["scaled", "uniform"]
 
@@ -20,6 +24,7 @@ RATIO_LOGIT_SCALE = 16.0
 RATIO_PROTOTYPE_GAIN = 0.1
 # Contrast logits spread as √(K/d). Beyond this many features a dimension, smaller features make up for it.
 FEATURES_PER_DIMENSION = 4
+OPTIONS_ENTRY = "tversky_options"  # in a state dict's metadata
 
 
 def _check_sizes(**sizes: int) -> None:
@@ -95,11 +100,80 @@ class TverskyLayer(nn.Module):
         """x·f_k as this layer sees it, for inspection: [..., d] gives [..., K], with no gradient."""
         return functional.prepare(x, self.features, normalize=self.normalize).projections
 
-    def _score(self, function: Any, a: Tensor, b: Tensor | Prepared, *args: Any, **extra: Any) -> Tensor:
-        scalars, options = (self.theta, self.alpha, self.beta), self.options()
-        return function(
-            a, b, self.features, *args, *scalars, straight_through=self.straight_through, **options, **extra
-        )
+    def select_features(self, keep: Any) -> Self:
+        """A copy with only some features, given as indices or a bool mask [K]. Each keeps its share of every score."""
+        index = torch.as_tensor(keep, device=self.features.device)
+        bank = self.features.detach()[index] if index.dim() == 1 and len(index) else self.features[:0]
+        if len(bank) == 0 or len(torch.arange(len(self.features), device=index.device)[index].unique()) != len(bank):
+            raise ValueError("keep must be a list or a mask of one or more different features")
+        smaller = deepcopy(self, {id(self.features): nn.Parameter(bank, self.features.requires_grad)})
+        smaller.num_features = len(bank)
+        return smaller
+
+    def query_vectors(self, a: Tensor) -> Tensor:
+        """`query_vectors(a) @ target_vectors(b).T` is this layer's scores, for any engine that takes inner products."""
+        return self._apply_to(functional.query_vectors, (a,), self.theta, self.alpha, self.beta)
+
+    def _score(self, function: Any, a: Tensor, b: Tensor | Prepared, *args: Any, **extra: Any) -> Any:
+        return self._apply_to(function, (a, b), *args, self.theta, self.alpha, self.beta, **extra)
+
+    def _apply_to(self, function: Any, objects: tuple[Any, ...], *args: Any, **extra: Any) -> Any:
+        try:
+            return function(
+                *objects, self.features, *args, straight_through=self.straight_through, **self.options(), **extra
+            )
+        except ValueError:
+            for x in objects:
+                if isinstance(x, Tensor) and x.shape[-1:] != (self.in_features,):
+                    raise ValueError(
+                        f"the input is {list(x.shape)}, but the layer has in_features={self.in_features}"
+                    ) from None
+            raise
+
+    def _forward_options(self) -> dict[str, Any]:
+        options = Options(**self.options()).checked()._asdict()
+        unused = {"straight_through"} | ({"smoothing", "signed"} if self.model == "contrast" else set())
+        return {name: value for name, value in options.items() if name not in unused}
+
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        metadata_of(destination, prefix)[OPTIONS_ENTRY] = self._forward_options()
+
+    def _load_from_state_dict(
+        self, state: Any, prefix: str, metadata: Any, strict: bool, missing: Any, unexpected: Any, errors: Any
+    ) -> None:
+        own, has_weights = self._forward_options(), any(key.startswith(prefix) for key in state)
+        saved = metadata.get(OPTIONS_ENTRY, own) if has_weights else own
+        if differences := [f"{n}={value!r} (here {own.get(n)!r})" for n, value in saved.items() if own.get(n) != value]:
+            errors.append(
+                f"{prefix.removesuffix('.') or 'the layer'} was saved with {', '.join(differences)}. Build it with "
+                "those options; or to take the weights all the same, call load_state_dict(dict(state))"
+            )
+        else:
+            super()._load_from_state_dict(state, prefix, metadata, strict, missing, unexpected, errors)
+
+    def to_stored(self) -> Stored:
+        names = [
+            name
+            for name in ("features", "theta", "alpha", "beta", "weight", "bias")
+            if getattr(self, name, None) is not None
+        ]
+        options = Options(**self.options(), straight_through=self.straight_through).checked()._asdict()
+        options |= dict(zip(("theta", "alpha", "beta"), map(float, self.starting_scalars), strict=True), init=self.init)
+        frozen = [name for name in names if not getattr(self, name).requires_grad]
+        return Stored({name: getattr(self, name) for name in names}, {"options": options, "frozen": frozen})
+
+    @classmethod
+    def from_stored(cls, stored: Stored) -> Self:
+        tensors, (count, width) = stored.tensors, stored.tensors["features"].shape
+        options = stored.facts["options"]
+        if "weight" in tensors:
+            options = options | {"out_features": len(tensors["weight"]), "bias": "bias" in tensors}
+        layer = cls(in_features=width, num_features=count, device="meta", **options)
+        layer.load_state_dict(tensors, assign=True)
+        for name in stored.facts["frozen"]:
+            layer.get_parameter(name).requires_grad_(False)
+        return layer
 
     def extra_repr(self) -> str:
         options = self.options() | {"straight_through": self.straight_through}
@@ -163,7 +237,6 @@ class TverskyProjection(TverskyLayer):
         self.out_features = out_features
         self.weight = nn.Parameter(self.features.new_empty(out_features, in_features))
         self.register_parameter("bias", nn.Parameter(self.features.new_empty(out_features)) if bias else None)
-        self._snapshot: Prepared | None = None
         self._reset_prototypes()
 
     def reset_parameters(self) -> None:
@@ -183,26 +256,27 @@ class TverskyProjection(TverskyLayer):
 
     def forward(self, x: Tensor, target: Tensor | None = None, **loss_options: Any) -> Tensor:
         """Scores [..., out_features], or with `target` the fused loss, which takes `cross_entropy`'s keywords."""
-        prototypes = self.weight if self._snapshot is None else self._snapshot
+        prototypes = prototypes_of(self)
         if target is not None:
             return self._score(functional.cross_entropy, x, prototypes, target, bias=self.bias, **loss_options)
         if loss_options:
             raise TypeError(f"{', '.join(loss_options)} only apply to the loss, which needs a target")
         return self._score(functional.similarity, x, prototypes, bias=self.bias)
 
+    def query_vectors(self, a: Tensor) -> Tensor:
+        vectors = super().query_vectors(a)
+        return vectors if self.bias is None else nn.functional.pad(vectors, (0, 1), value=1.0)
+
+    def target_vectors(self) -> Tensor:
+        """One for each prototype, with its bias last."""
+        vectors = self._apply_to(functional.target_vectors, (self.weight,))
+        return vectors if self.bias is None else torch.cat([vectors, self.bias[:, None].to(vectors.dtype)], 1)
+
     @contextmanager
     def prepared(self) -> Iterator[Self]:
-        """Project the prototypes once for this block. It is for inference: they and the bank get no gradient."""
-        previous = self._snapshot
-        self._snapshot = functional.prepare(self.weight, self.features, normalize=self.normalize)
-        try:
+        """Project the prototypes once for this thread's calls in the block, where they need no gradient."""
+        with snapshot_of(self):
             yield self
-        finally:
-            self._snapshot = previous
-
-    def __getstate__(self) -> dict[str, Any]:
-        # A copy made inside `prepared` would never leave the block.
-        return super().__getstate__() | {"_snapshot": None}
 
     def extra_repr(self) -> str:
         return f"{self.in_features}, {self.out_features}, {super().extra_repr()}, bias={self.bias is not None}"
@@ -218,7 +292,7 @@ class TverskySimilarity(TverskyLayer):
 
     def forward(self, a: Tensor, b: Tensor | Prepared, *, paired: bool = False) -> Tensor:
         """Every row of a against every row of b."""
-        return self._score(functional.paired_similarity if paired else functional.similarity, a, b)
+        return self._score(functional.paired_similarity if paired else functional.similarity, a, self._current(b))
 
     def paired(self, a: Tensor, b: Tensor | Prepared) -> Tensor:
         """Row i of a against row i of b. It goes through `forward`, so that hooks run."""
@@ -227,8 +301,16 @@ class TverskySimilarity(TverskyLayer):
     def prepare(self, b: Tensor) -> Prepared:
         return functional.prepare(b, self.features, normalize=self.normalize)
 
-    def topk(self, a: Tensor, b: Tensor | Prepared, k: int) -> TopK:
-        return functional.topk(a, b, self.features, k, self.theta, self.alpha, self.beta, **self.options())
+    def topk(self, a: Tensor, b: Tensor | Prepared, k: int, *, where: Any = None) -> TopK:
+        return self._score(functional.topk, a, self._current(b), k, where=where)
+
+    def target_vectors(self, b: Tensor | Prepared) -> Tensor:
+        return self._apply_to(functional.target_vectors, (self._current(b),))
+
+    def _current(self, b: Tensor | Prepared) -> Tensor | Prepared:
+        if isinstance(b, Prepared):
+            b.check_bank(self.features)
+        return b
 
     def extra_repr(self) -> str:
         return f"{self.in_features}, {super().extra_repr()}"

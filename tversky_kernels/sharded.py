@@ -11,11 +11,10 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.tensor import DTensor, Replicate, Shard
 
-from tversky_kernels.backends import AUTO
+from tversky_kernels.backends.choice import AUTO
 from tversky_kernels.core.plan import make_plan
 from tversky_kernels.core.softmax import Labels, RowSums
-from tversky_kernels.core.values import Problem
-from tversky_kernels.ops.autograd import refuse_second_derivative
+from tversky_kernels.core.values import Problem, accumulator
 from tversky_kernels.ops.inputs import as_problem, check_per_class
 from tversky_kernels.ops.objective import Objective, row_losses
 from tversky_kernels.ops.scores import scores
@@ -35,7 +34,7 @@ class _SumGradient(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
         if torch.is_grad_enabled():
-            refuse_second_derivative()
+            raise RuntimeError("with prototypes sharded by class there are first derivatives only")
         total = grad.clone(memory_format=torch.contiguous_format)
         dist.all_reduce(total, group=ctx.group)
         return total, None
@@ -77,6 +76,10 @@ class _Shard:
         elif bias is not None:
             bias = self.shared("bias", bias)[self.classes]
         return as_problem(b=self.prototypes, bias=bias, plan=make_plan(**options), **shared)
+
+    def whole_scores(self, own: Tensor) -> Tensor:
+        padded = torch.nn.functional.pad(own, (0, self.classes.stop - self.classes.start - own.shape[1]))
+        return self.gather(padded.contiguous()).transpose(0, 1).flatten(1)[:, : self.count]
 
     def gather(self, x: Tensor) -> Tensor:
         """Every rank's x, stacked. All ranks go on to the same loss, so the gradient needs no exchange."""
@@ -126,6 +129,9 @@ def cross_entropy(
     objective = Objective(shard.whole("target", target), class_weight, **of_loss)
     objective.check(a, b)
     problem = shard.problem(bias, options, a=a, features=features, theta=theta, alpha=alpha, beta=beta)
+    if target.is_floating_point():
+        logits = shard.whole_scores(scores(problem, AUTO, accumulator(problem.a.dtype)))
+        return objective.shaped(objective.of_logits(logits), problem.a)
     labels, weights, divisor = objective.by_row(len(b), problem.a)
     spread = None if labels.spread is None else labels.spread[shard.classes]
     own = row_sums(problem, Labels(labels.target - shard.classes.start, spread), AUTO)

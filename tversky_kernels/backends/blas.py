@@ -1,10 +1,11 @@
 """Products that fuse nothing, on the device's matrix library."""
 
-from functools import cache
+from functools import cache, partial
 
 import torch
 from torch import Tensor
 
+from tversky_kernels.backends.cpu.simd.openmp import with_whole_team
 from tversky_kernels.core.values import accumulator
 
 
@@ -20,7 +21,8 @@ def product_into(out: Tensor, x: Tensor, y: Tensor, scale: float = 1.0, add: boo
     """out = scale·x·yᵀ, or with `add`, out + that. The rows of all three may be padded."""
     wide, product = accumulator(x.dtype), torch.addmm if x.dim() == 2 else torch.baddbmm
     if x.dtype == y.dtype == out.dtype and (scale == 1 or x.dtype != torch.float16):
-        return product(out, x, y.mT, beta=int(add), alpha=scale, out=out)
+        call = partial(product, out, x, y.mT, beta=int(add), alpha=scale, out=out)
+        return with_whole_team(call) if out.is_cpu else call()
     if out.dtype != wide:  # a float16 sum could overflow before it is scaled
         return out.copy_(product_into(out.to(wide) if add else torch.empty_like(out, dtype=wide), x, y, scale, add))
     if x.dtype == y.dtype and has_wide_results(x.dtype, x.device):

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable, Iterator
 from itertools import product
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -11,7 +10,8 @@ from tversky_kernels.backends.blas import has_wide_results, product_into
 from tversky_kernels.backends.pipeline import Backend
 from tversky_kernels.backends.primitives import Pulled, WithScalars
 from tversky_kernels.core import formulas as f
-from tversky_kernels.core.plan import FOLDED_SCORE, NO_PLANE, Kinds, Plan
+from tversky_kernels.core.plain import finish, numbers_of, six_sums
+from tversky_kernels.core.plan import FOLDED_SCORE, Kinds
 from tversky_kernels.core.values import Problem, accumulator
 
 BROADCAST_ELEMENTS = 1 << 20  # they stay in a CPU's cache
@@ -20,15 +20,6 @@ ALIGNMENT = 16  # elements
 
 def _widen(x: Tensor) -> Tensor:
     return x.to(accumulator(x.dtype))
-
-
-def _numbers(problem: Problem) -> f.Numbers:
-    scalars = (s.reshape(()).to(accumulator(problem.a.dtype)) for s in (problem.theta, problem.alpha, problem.beta))
-    return f.Numbers(*scalars, *problem.plan.numbers)
-
-
-def _six_sums(sums: Tensor, plan: Plan) -> list[Any]:
-    return [0.0 if plane == NO_PLANE else sums[plane] for plane in plan.planes]
 
 
 def _batched(x: Tensor) -> Tensor:
@@ -84,17 +75,17 @@ class TorchBackend(Backend):
 
     def operands(self, p: Tensor, kinds: Kinds, problem: Problem) -> Tensor:
         out = self.buffer((*p.shape[:-1], len(kinds) * p.shape[-1]), self.operand_dtype(problem), p.device)
-        p, numbers = _widen(p), _numbers(problem)
+        p, numbers = _widen(p), numbers_of(problem)
         for part, kind in zip(out.chunk(len(kinds), -1), kinds, strict=True):
             part.copy_(f.operand(p, kind, numbers))
         return out
 
     def chain(self, pulled: Iterable[Pulled], p: Tensor, problem: Problem, dtype: torch.dtype) -> WithScalars:
-        p, numbers, through = _widen(p), _numbers(problem), problem.plan.options.straight_through
+        p, numbers, through = _widen(p), numbers_of(problem), problem.plan.options.straight_through
         step = f.step_slope(p, f.step_sharpness(p.square().mean(-1, keepdim=True))) if through else 0.0
         dp, rows = torch.zeros_like(p), []
         for kinds, grads in pulled:
-            for kind, grad in zip(kinds, grads.mul_(numbers.scale).chunk(len(kinds), -1), strict=True):
+            for kind, grad in zip(kinds, _widen(grads).mul_(numbers.scale).chunk(len(kinds), -1), strict=True):
                 dp += f.operand_backward(grad, p, step, kind, numbers)
                 if kind in FOLDED_SCORE.own:
                     rows.append(_row(f.operand_scalars_backward(grad, p, kind)))
@@ -113,16 +104,11 @@ class TorchBackend(Backend):
         return out.view(own.shape)
 
     def finish(self, sums: Tensor, problem: Problem, dtype: torch.dtype) -> Tensor:
-        plan, numbers = problem.plan, _numbers(problem)
-        measured = f.measure(_six_sums(sums, plan), plan.intersection, plan.difference)
-        if plan.model == f.MEASURES:
-            return torch.stack(measured).to(dtype)
-        out = f.score(measured, plan.model, numbers).mul_(numbers.scale)
-        return (out if problem.bias is None else out.add_(problem.bias)).to(dtype)
+        return finish(sums, problem).to(dtype)
 
     def finish_backward(self, grad: Tensor, sums: Tensor, problem: Problem) -> WithScalars:
-        plan, numbers = problem.plan, _numbers(problem)
-        six, of_measures, rows = _six_sums(sums, plan), grad.to(sums.dtype), None
+        plan, numbers = problem.plan, numbers_of(problem)
+        six, of_measures, rows = six_sums(sums, plan), grad.to(sums.dtype), None
         if plan.model != f.MEASURES:
             measured = f.measure(six, plan.intersection, plan.difference)
             of_measures, terms = f.score_backward(of_measures, measured, plan.model, numbers)

@@ -15,6 +15,10 @@ from tversky_kernels.core.softmax import Labels, RowSums, RowWeights, softmax
 from tversky_kernels.core.values import Problem
 
 
+class CannotStart(RuntimeError):
+    """A backend, or one of its kernels, cannot be loaded or compiled here."""
+
+
 class Side(NamedTuple):
     p: Tensor
     operands: Mapping[Kinds, Tensor]

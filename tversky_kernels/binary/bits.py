@@ -1,5 +1,3 @@
 """Where pickles look for `Bits`."""
 
-from tversky_kernels.core.bits import Bits
-
-Bits.__module__ = __name__
+from tversky_kernels.core.bits import Bits as Bits

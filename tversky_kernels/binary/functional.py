@@ -13,12 +13,12 @@ from torch import Tensor
 
 from tversky_kernels.backends.binary import COMMON, Comparison, Weighting, measures_of, weighted_measures
 from tversky_kernels.binary.packing import pack
-from tversky_kernels.binary.running import engine_for, home_device, untraced
+from tversky_kernels.binary.running import home_device, run, untraced
 from tversky_kernels.core import formulas
 from tversky_kernels.core.bits import Bits
 from tversky_kernels.core.options import Model, check_choice
 from tversky_kernels.core.plan import MODELS
-from tversky_kernels.core.torch_private import is_differentiated
+from tversky_kernels.core.torch_private import has_tangents, is_differentiated
 from tversky_kernels.core.values import TopK
 from tversky_kernels.ops.inputs import Scalar, check_k
 
@@ -45,14 +45,15 @@ def similarity(
 ) -> Tensor:
     """Float32 scores [N, M] of u [N, positions] against v [M, positions]. A side that is one vector drops its axis."""
     u, v, weighting, weights = _checked(u, v, (theta, alpha, beta), model, weights)
-    shape, engine = u.shape[:-1] + v.shape[:-1], engine_for(u.device)
+    shape = u.shape[:-1] + v.shape[:-1]
     u, v = u.as_rows(), v.as_rows()
     if 0 in shape:
         return u.words.new_empty(shape, dtype=torch.float32)
-    if not is_differentiated(weights, *(s for s in (theta, alpha, beta) if isinstance(s, Tensor))):
-        return engine.similarity(Comparison(u, v, weighting, weights)).view(shape)
+    tensors = weights, *(s for s in (theta, alpha, beta) if isinstance(s, Tensor))
+    if not is_differentiated(*tensors) and not has_tangents(*tensors):
+        return run(u.device, lambda engine: engine.similarity(Comparison(u, v, weighting, weights))).view(shape)
     if weights is None:
-        measured = measures_of(engine.similarity(Comparison(u, v, COMMON)).double(), u, v)
+        measured = measures_of(run(u.device, lambda engine: engine.similarity(Comparison(u, v, COMMON))).double(), u, v)
     else:
         measured = weighted_measures(u, v, weights, F.linear)
     theta, alpha, beta = (s.reshape(()) if isinstance(s, Tensor) else s for s in (theta, alpha, beta))
@@ -78,7 +79,7 @@ def topk(
     check_k(k, len(v))
     if 0 in shape:
         return TopK(u.words.new_empty(shape, dtype=torch.float32), u.words.new_empty(shape))
-    values, indices = engine_for(u.device).topk(Comparison(u.as_rows(), v, weighting, weights), k)
+    values, indices = run(u.device, lambda engine: engine.topk(Comparison(u.as_rows(), v, weighting, weights), k))
     return TopK(values.reshape(shape), indices.reshape(shape))
 
 
@@ -106,7 +107,7 @@ def search(
     if len(u) == 0 or len(v) == 0:
         return Hits(u.words.new_empty(0), u.words.new_empty(0), u.words.new_empty(0, dtype=torch.float32))
     least = torch.tensor(threshold, dtype=torch.float32, device="cpu").item()
-    pairs, values = engine_for(u.device).search(Comparison(u, v, weighting, weights), least)
+    pairs, values = run(u.device, lambda engine: engine.search(Comparison(u, v, weighting, weights), least))
     pairs, order = pairs.sort()
     return Hits(pairs // len(v), pairs % len(v), values[order])
 

@@ -9,7 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tversky_kernels.binary.running import packer_for, untraced
+from tversky_kernels.backends.binary import Engine
+from tversky_kernels.binary.running import run, untraced
 from tversky_kernels.core.bits import WORD_BITS, Bits
 from tversky_kernels.core.blocks import slices
 from tversky_kernels.core.options import check_choice
@@ -91,10 +92,14 @@ def _as_array(x: Any) -> Any:
 def _fill(x: Any, n_bits: int, write: Callable[[Tensor, Any], None]) -> Bits:
     """`write(out, chunk)` turns rows of x into rows of bytes."""
     leading, device = tuple(x.shape[:-1]), x.device if isinstance(x, Tensor) else torch.device("cpu")
-    rows, engine = x.reshape(prod(leading), x.shape[-1]), packer_for(device)
-    words = engine.backend.empty((len(rows), -(-n_bits // WORD_BITS)), torch.int64, device)
-    counts = words.new_empty(len(rows), dtype=torch.int32)
-    for chunk in slices(len(rows), CHUNK_ELEMENTS // x.shape[-1]) if len(rows) else ():
-        write(words[chunk].view(torch.uint8), rows[chunk])
-        engine.count(counts[chunk], words[chunk])
-    return Bits(words.view(*leading, words.shape[1]), counts.view(leading), n_bits)
+    rows = x.reshape(prod(leading), x.shape[-1])
+
+    def job(engine: Engine) -> Bits:
+        words = engine.backend.empty((len(rows), -(-n_bits // WORD_BITS)), torch.int64, device)
+        counts = words.new_empty(len(rows), dtype=torch.int32)
+        for chunk in slices(len(rows), CHUNK_ELEMENTS // x.shape[-1]) if len(rows) else ():
+            write(words[chunk].view(torch.uint8), rows[chunk])
+            engine.count(counts[chunk], words[chunk])
+        return Bits(words.view(*leading, words.shape[1]), counts.view(leading), n_bits)
+
+    return run(device, job, packing=True)

@@ -8,6 +8,7 @@ import torch
 
 from tversky_kernels import backends
 from tversky_kernels.backends.binary import Engine
+from tversky_kernels.backends.choice import AUTO, FASTEST, asked_for
 from tversky_kernels.core.torch_private import no_autocast, under_transform
 
 Arguments = ParamSpec("Arguments")
@@ -18,27 +19,23 @@ def untraced(function: Callable[Arguments, Result]) -> Callable[Arguments, Resul
     """Keep autocast, which would round the counts, and `torch.compile` out of a public function."""
 
     @wraps(function)
-    def run(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
+    def call(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
         if torch.compiler.is_compiling():
-            return torch.compiler.disable(run)(*args, **kwargs)
+            return torch.compiler.disable(call)(*args, **kwargs)
         with no_autocast():
             return function(*args, **kwargs)
 
-    return run
+    return call
 
 
 def home_device() -> torch.device:
     """Where lists and arrays are compared, if no tensor says."""
-    on_gpu = backends.backend_for("cpu") == "triton" and torch.cuda.is_available()
+    on_gpu = asked_for(AUTO) == "triton" and torch.cuda.is_available()
     return torch.device("cuda", torch.cuda.current_device()) if on_gpu else torch.get_default_device()
 
 
-def packer_for(device: torch.device) -> Engine:
+def run(device: torch.device, job: Callable[[Engine], Result], packing: bool = False) -> Result:
     """Host data is packed on the host, whatever backend will compare it."""
-    on_host = device.type == "cpu" and backends.backend_for(device) == "triton"
-    return engine_for(device, backends.FASTEST if on_host else backends.AUTO)
-
-
-def engine_for(device: torch.device, name: str = backends.AUTO) -> Engine:
+    name = FASTEST if packing and device.type == "cpu" and asked_for(AUTO) == "triton" else AUTO
     # Under `torch.func`, even new tensors are wrappers with no memory for a kernel to read.
-    return backends.get("torch" if under_transform() else name, device).binary()
+    return backends.run("torch" if under_transform() else name, device, lambda backend: job(backend.binary()))

@@ -1,10 +1,13 @@
 """Packed 0/1 vectors."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor
+
+from tversky_kernels.core.stored import Stored
 
 WORD_BITS = 64
 
@@ -56,5 +59,23 @@ class Bits:
         words = self.words.reshape(-1, self.words.shape[-1]).contiguous()
         return Bits(words, self.counts.reshape(-1).contiguous(), self.n_bits)
 
+    @classmethod
+    def joined(cls, parts: Sequence["Bits"]) -> "Bits":
+        if len(lengths := {part.n_bits for part in parts}) > 1:
+            raise ValueError(f"all parts must have the same number of positions; got {sorted(lengths)}")
+        rows = [part.as_rows() for part in parts]
+        return cls(torch.cat([part.words for part in rows]), torch.cat([part.counts for part in rows]), lengths.pop())
+
+    def to_stored(self) -> Stored:
+        return Stored({"words": self.words, "counts": self.counts}, {"n_bits": self.n_bits})
+
+    @classmethod
+    def from_stored(cls, stored: Stored) -> "Bits":
+        return cls(stored.tensors["words"], stored.tensors["counts"], stored.facts["n_bits"])
+
     def __repr__(self) -> str:
         return f"Bits(shape={list(self.shape)}, device='{self.device}')"
+
+
+Bits.__module__ = "tversky_kernels.binary.bits"  # where pickles look for it
+torch.serialization.add_safe_globals([Bits])

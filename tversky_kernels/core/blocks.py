@@ -21,4 +21,4 @@ def blocks(n: int, m: int, k: int, scores: int) -> tuple[list[slice], list[slice
 
 def rows_of_logits(n: int, m: int, k: int, statistics: int, scores: int) -> list[slice]:
     """Whole rows. Each block reads all the classes' operands, so it may be nearly as large as their projections."""
-    return slices(n, max(scores // m, 3 * k // 4, NARROWEST // 4) // statistics)
+    return slices(n, max(scores // max(m, k), 3 * k // 4, NARROWEST // 8) // statistics)

@@ -57,6 +57,24 @@ def sigmoid(x: Values) -> Values:
     return 1.0 / (1.0 + exp(-x))
 
 
+# `plain.py` gives these four the derivatives that their use calls for.
+def maximum(a: Values, b: Values) -> Values:
+    return where(a > b, a, b)
+
+
+def lesser(a: Values, b: Values) -> Values:
+    return minimum(a, b)
+
+
+def distance(a: Values, b: Values) -> Values:
+    return abs(a - b)
+
+
+def hide_rounding(x: Values) -> Values:
+    """x is not negative, except by rounding."""
+    return relu(x)
+
+
 def operand(p: Values, kind: Code, n: Values) -> Values:
     if kind == RAW:
         value = p
@@ -123,12 +141,13 @@ def step_slope(p: Values, sharpness: Values) -> Values:
 
 def feature_term(a: Values, b: Values, kind: Code) -> Values:
     """One feature's term of the two sums that are not matrix products."""
-    value = minimum(a, b)
-    if kind == SOFT_LEAST:
-        gap = abs(a - b)
-        value = where(value > 0.0, value + gap / (1.0 + exp(gap)), 0.0)
-    elif kind != LEAST:
-        value = unknown(value, kind)
+    if kind == LEAST:
+        value = minimum(a, b)
+    elif kind == SOFT_LEAST:
+        least, gap = lesser(a, b), distance(a, b)
+        value = where(least > 0.0, least + gap / (1.0 + exp(gap)), 0.0)
+    else:
+        value = unknown(a + b, kind)
     return value
 
 
@@ -150,7 +169,7 @@ def measure(sums: Values, intersection: Code, difference: Code) -> Values:
     if difference == IGNOREMATCH:
         a_only, b_only = a_alone, b_alone
     elif difference == SUBTRACTMATCH:
-        a_only, b_only = relu(a_shared - least), relu(b_shared - least)
+        a_only, b_only = hide_rounding(a_shared - least), hide_rounding(b_shared - least)
     elif difference == POOLED_SUBTRACTMATCH:
         a_only, b_only = a_alone + relu(a_shared - b_shared), b_alone + relu(b_shared - a_shared)
     else:
@@ -167,11 +186,11 @@ def measure(sums: Values, intersection: Code, difference: Code) -> Values:
     elif intersection == POOLED_MIN:
         common = minimum(a_shared, b_shared)
     elif intersection == POOLED_MAX:
-        common = where(a_shared > b_shared, a_shared, b_shared)
+        common = maximum(a_shared, b_shared)
     elif intersection == POOLED_GMEAN:
         common = sqrt(a_shared * b_shared)
     elif intersection == POOLED_SOFTMIN:
-        common = minimum(a_shared, b_shared) - log(1.0 + exp(-abs(a_shared - b_shared)))
+        common = lesser(a_shared, b_shared) - log(1.0 + exp(-distance(a_shared, b_shared)))
     else:
         common = unknown(core, intersection)
 
@@ -204,7 +223,6 @@ def measure_backward(grads: Values, sums: Values, intersection: Code, difference
         common = unknown(common, intersection)
 
     if difference == SUBTRACTMATCH:
-        # The clamp in `measure` only hides rounding, so it has no say here.
         least, a_shared, b_shared = least - a_only - b_only, a_shared + a_only, b_shared + b_only
     elif difference == POOLED_SUBTRACTMATCH:
         by_gap = where(u > v, a_only, 0.0) - where(v > u, b_only, 0.0)

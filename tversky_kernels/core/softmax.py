@@ -46,3 +46,14 @@ def softmax(logits: Tensor, labels: Labels, weights: RowWeights | None) -> RowSu
         if labels.spread is not None:
             logits.addr_(weights.of_weighted, labels.spread)
     return sums
+
+
+def plain_sums(logits: Tensor, labels: Labels) -> RowSums:
+    """The same sums, in differentiable ops."""
+    peak = logits.detach().amax(1)
+    shifted, chosen = (
+        logits - peak[:, None],
+        labels.target[:, None] == torch.arange(logits.shape[1], device=logits.device),
+    )
+    weighted = torch.zeros_like(peak) if labels.spread is None else shifted @ labels.spread
+    return RowSums(peak, shifted.logsumexp(1), torch.where(chosen, logits, 0).sum(1), weighted)

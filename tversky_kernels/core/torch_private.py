@@ -43,7 +43,37 @@ dispatch_modes = _find("_C._len_torch_dispatch_stack", lambda: 0)
 _is_subclass_like = _find("_C._dispatch_isTensorSubclassLike", lambda x: True)
 _is_unwritten_zeros = _find("Tensor._is_zerotensor", lambda x: True)
 _any_requires_grad = _find("_C._any_requires_grad", lambda *tensors: True)
-_dual_level = _variable(torch.autograd.forward_ad, "_current_level", lambda: 0)
+_dual_level = _variable(torch.autograd.forward_ad, "_current_level", lambda: None)
+
+next_node_number = _find("autograd._get_sequence_nr", lambda: 0)
+_running_node = _find("_C._current_autograd_node", lambda: None)
+
+
+def running_node_number() -> int | None:
+    """Autograd numbers its nodes as they are made. This is the one whose backward is running, if any."""
+    node = _running_node()
+    return node._sequence_nr() if hasattr(node, "_sequence_nr") else None
+
+
+def version_of(x: Tensor) -> int:
+    """It counts most changes in place."""
+    return 0 if x.is_inference() else getattr(x, "_version", 0)
+
+
+def has_hooks(module: torch.nn.Module) -> bool:
+    return bool(getattr(module, "_forward_pre_hooks", True))
+
+
+def metadata_of(state: Any, prefix: str) -> dict[str, Any]:
+    """Where a state dict keeps a module's version."""
+    return getattr(state, "_metadata", {}).get(prefix.removesuffix("."), {})
+
+
+def has_tangents(*tensors: Tensor | None) -> bool:
+    """Whether forward-mode differentiation is under way."""
+    if (level := _dual_level()) is not None:
+        return level >= 0
+    return any(x is not None and torch.autograd.forward_ad.unpack_dual(x).tangent is not None for x in tensors)
 
 
 def is_ordinary(*tensors: Tensor | None) -> bool:
@@ -56,7 +86,7 @@ def is_ordinary(*tensors: Tensor | None) -> bool:
 
 
 def is_differentiated(*tensors: Tensor | None) -> bool:
-    return under_transform() or _dual_level() >= 0 or (torch.is_grad_enabled() and _any_requires_grad(*tensors))
+    return under_transform() or (torch.is_grad_enabled() and _any_requires_grad(*tensors))
 
 
 def run_before_transforms(library: torch.library.Library, name: str, function: Callable[..., Any]) -> None:

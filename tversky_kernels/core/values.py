@@ -35,6 +35,18 @@ class Problem(NamedTuple):
     def between(self, a: Tensor, b: Tensor, features: Tensor | None = None) -> "Problem":
         return Problem(a, b, features, self.theta, self.alpha, self.beta, self.bias, self.plan)
 
+    def check(self) -> None:
+        """A traced graph can hand a private op other shapes than those that were checked."""
+        a, b, bank, bias = self.a.shape, self.b.shape, self.features, self.bias
+        fits = (
+            len(a) == len(b) > 1 and a[:-2] == b[:-2] and a[-1] == b[-1] and (bank is None or bank.shape[1:] == a[-1:])
+        )
+        if not fits or (bias is not None and bias.shape != b[-2:-1]):
+            shapes = {
+                name: list(x.shape) for name, x in self._asdict().items() if isinstance(x, Tensor) and x.numel() != 1
+            }
+            raise ValueError(f"the shapes of a traced call do not fit together: {shapes}")
+
     def contiguous(self) -> "Problem":
         a, b, features, bias = self.a.contiguous(), self.b.contiguous(), dense(self.features), dense(self.bias)
         return Problem(a, b, features, self.theta, self.alpha, self.beta, bias, self.plan)

@@ -1,12 +1,31 @@
-"""What the `autograd.Function`s share. Each takes one value of its own, and then the fields of a `Problem`."""
+"""What the `autograd.Function`s share. Each takes one value of its own, and then the fields of a `Problem`.
+
+First derivatives come from a backend. Every further one differentiates the plain form of the same function.
+"""
 
 from collections.abc import Callable
-from typing import Any, NoReturn
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from tversky_kernels.core.values import Gradients, Needs, Problem
+from tversky_kernels.core.torch_private import has_tangents
+from tversky_kernels.core.values import Needs, Problem
+
+More = tuple[Any, ...]  # what a function saves besides its problem; none of it gets a gradient
+
+
+class Pullback(NamedTuple):
+    da: Tensor | None
+    db: Tensor | None
+    dfeatures: Tensor | None
+    dscalars: Tensor | None
+    dbias: Tensor | None
+
+
+class Rule(NamedTuple):
+    backward: Callable[[Tensor, Problem, More], Pullback]
+    plain: Callable[[Problem, More], Tensor]  # the forward pass
 
 
 def needs_of(ctx: Any) -> tuple[Needs, bool]:
@@ -16,53 +35,67 @@ def needs_of(ctx: Any) -> tuple[Needs, bool]:
 
 
 def save(ctx: Any, problem: Problem, *more: Tensor | None) -> None:
-    ctx.plan, ctx.extras = problem.plan, len(more)
+    ctx.plan, ctx.more = problem.plan, len(more)
     ctx.save_for_backward(*more, *problem.tensors)
 
 
-def restore(ctx: Any) -> tuple[Problem, tuple[Any, ...]]:
+def restore(ctx: Any) -> tuple[Problem, More]:
     saved = ctx.saved_tensors
-    return Problem._make((*saved[ctx.extras :], ctx.plan)), saved[: ctx.extras]
+    return Problem._make((*saved[ctx.more :], ctx.plan)), saved[: ctx.more]
 
 
-def for_inputs(gradients: Gradients, dbias: Tensor | None, problem: Problem) -> tuple[Tensor | None, ...]:
+def for_inputs(pullback: Pullback, problem: Problem) -> tuple[Tensor | None, ...]:
     dscalars: Any = (None,) * 3
-    if gradients.dscalars is not None:
-        parts = zip(
-            gradients.dscalars.split_with_sizes((1, 1, 1)), (problem.theta, problem.alpha, problem.beta), strict=True
-        )
+    if pullback.dscalars is not None:
+        scalars = problem.theta, problem.alpha, problem.beta
+        parts = zip(pullback.dscalars.split_with_sizes((1, 1, 1)), scalars, strict=True)
         dscalars = [part if scalar.dim() == 1 else part.view(scalar.shape) for part, scalar in parts]
-    return None, gradients.da, gradients.db, gradients.dfeatures, *dscalars, dbias, None
+    return None, pullback.da, pullback.db, pullback.dfeatures, *dscalars, pullback.dbias, None
 
 
-def refuse_second_derivative() -> NoReturn:
-    raise RuntimeError("tversky_kernels has first derivatives only: its gradients cannot be differentiated again")
+def run_backward(rule: Rule, grad: Tensor, problem: Problem, more: More) -> tuple[Tensor | None, ...]:
+    """`torch.func.grad` runs backward with gradients on, so that alone does not send a call to the plain form."""
+    if has_tangents(grad):
+        return for_inputs(_plain_backward(rule, grad, problem, more), problem)
+    if torch.is_grad_enabled():
+        return for_inputs(Pullback(*_FirstDerivative.apply((rule, more), grad, *problem)), problem)
+    return for_inputs(rule.backward(grad, problem, more), problem)
 
 
-class _Final(torch.autograd.Function):
-    """Runs a backward pass. `once_differentiable` would let some second derivatives come out as silent zeros."""
+def _present(problem: Problem) -> dict[str, Any]:
+    return {name: x for name, x in problem._asdict().items() if isinstance(x, Tensor)}
 
+
+def _plain_backward(rule: Rule, grad: Tensor, problem: Problem, more: More) -> Pullback:
+    out, pull, *_ = torch.func.vjp(lambda tensors: rule.plain(problem._replace(**tensors), more), _present(problem))
+    (by,) = pull(grad.to(out.dtype))
+    dscalars = torch.cat([by[name].reshape(1) for name in ("theta", "alpha", "beta")])
+    return Pullback(by["a"], by["b"], by.get("features"), dscalars, by.get("bias"))
+
+
+class _FirstDerivative(torch.autograd.Function):
     generate_vmap_rule = True
 
     @staticmethod
-    def forward(backward: Callable[..., Any], *tensors: Tensor | None) -> Any:
-        return backward(*tensors)
+    def forward(call: tuple[Rule, More], grad: Tensor, *fields: Any) -> Any:
+        rule, more = call
+        return tuple(rule.backward(grad, Problem._make(fields), more))
 
     @staticmethod
     def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
-        pass
+        (ctx.rule, more), grad, *fields = inputs
+        save(ctx, Problem._make(fields), grad, *more)
+        ctx.set_materialize_grads(False)
 
     @staticmethod
-    def backward(ctx: Any, *grads: Tensor) -> NoReturn:
-        refuse_second_derivative()
+    def backward(ctx: Any, *weights: Tensor | None) -> tuple[Tensor | None, ...]:
+        problem, (grad, *more) = restore(ctx)
 
+        def weighted(grad: Tensor, tensors: dict[str, Any]) -> Any:
+            first = zip(_plain_backward(ctx.rule, grad, problem._replace(**tensors), tuple(more)), weights, strict=True)
+            return sum(
+                ((x * weight).sum() for x, weight in first if x is not None and weight is not None), grad.new_zeros(())
+            )
 
-def run_backward(backward: Callable[..., Any], grad: Tensor, problem: Problem, more: tuple[Any, ...]) -> Any:
-    """`backward(grad, problem, more)`, as the last derivative."""
-    if not torch.is_grad_enabled():
-        return backward(grad, problem, more)
-
-    def flat(grad: Tensor, *tensors: Any) -> Any:
-        return backward(grad, Problem._make((*tensors[len(more) :], problem.plan)), tensors[: len(more)])
-
-    return _Final.apply(flat, grad, *more, *problem.tensors)
+        dgrad, by = torch.func.grad(weighted, (0, 1))(grad, _present(problem))
+        return None, dgrad, *map(by.get, Problem._fields)

@@ -1,33 +1,60 @@
 """The k best rows of b for each row of a, from one block of scores at a time."""
 
+from functools import partial
+
 import torch
+from torch import Tensor
 
 from tversky_kernels import backends
+from tversky_kernels.backends.pipeline import Backend
 from tversky_kernels.backends.ranking import joined
+from tversky_kernels.core import plain
 from tversky_kernels.core.blocks import blocks
 from tversky_kernels.core.values import Problem, TopK, dense
 from tversky_kernels.ops.registry import kernel_op
+from tversky_kernels.ops.routes import is_making_onnx
 
 
-def _unranked(problem: Problem, k: int, backend: str) -> TopK:
+def _unfilled(problem: Problem, k: int, where: Tensor | None, backend: str) -> TopK:
     shape = (*problem.a.shape[:-1], k)
-    return TopK(problem.a.new_empty(shape), problem.a.new_empty(shape, dtype=torch.int64))
+    return TopK(problem.a.new_full(shape, -torch.inf), problem.a.new_full(shape, -1, dtype=torch.int64))
 
 
-@kernel_op(_unranked)
-def rank(problem: Problem, k: int, backend: str) -> TopK:
-    a, b, features, chosen = problem.a, problem.b, dense(problem.features), backends.get(backend, problem.a.device)
-    if a.numel() == 0 or k == 0:
-        return _unranked(problem, k, backend)
+@kernel_op(_unfilled)
+def rank(problem: Problem, k: int, where: Tensor | None, backend: str) -> TopK:
+    a, b, allowed = problem.a, problem.b, None if where is None else where.nonzero().flatten()
+    if a.numel() == 0 or k == 0 or (allowed is not None and len(allowed) == 0):
+        return _unfilled(problem, k, where, backend)
     if a.dim() == 3:
-        found = [rank(problem.between(x, y, features), k, backend) for x, y in zip(a, b, strict=True)]
-        return TopK(*map(torch.stack, zip(*found, strict=True)))
-    pa = chosen.project(a.contiguous(), features)
-    rows, columns = blocks(len(a), len(b), pa.shape[1], chosen.block_scores)
-    rankings = [chosen.ranking(k) for _ in rows]
+        each = [rank(problem.between(x, y, problem.features), k, where, backend) for x, y in zip(a, b, strict=True)]
+        return TopK(*map(torch.stack, zip(*each, strict=True)))
+    if allowed is None:
+        return backends.run(backend, a.device, partial(_rank, problem, k, None))
+    found = backends.run(backend, a.device, partial(_rank, problem, min(k, len(allowed)), allowed))
+    out = _unfilled(problem, k, where, backend)
+    out.values[:, : len(allowed)], out.indices[:, : len(allowed)] = found.values, allowed[found.indices]
+    return out
+
+
+def _rank(problem: Problem, k: int, allowed: Tensor | None, backend: Backend) -> TopK:
+    a, b, features = problem.a, problem.b, dense(problem.features)
+    pa = backend.project(a.contiguous(), features)
+    rows, columns = blocks(len(a), len(b if allowed is None else allowed), pa.shape[1], backend.block_scores)
+    rankings = [backend.ranking(k) for _ in rows]
     for j in columns:
-        pb = chosen.project(b[j].contiguous(), features)
+        pb = backend.project(b[j].contiguous() if allowed is None else b.index_select(0, allowed[j]), features)
         for i, ranking in zip(rows, rankings, strict=True):
-            chosen.offer(ranking, problem.between(pa[i], pb), j.start)
+            backend.offer(ranking, problem.between(pa[i], pb), j.start)
     values, indices = joined(rankings)
     return TopK(values.to(a.dtype), indices)
+
+
+def plain_rank(problem: Problem, k: int, where: Tensor | None) -> TopK:
+    """It holds every score."""
+    scores = plain.scores(problem).to(problem.a.dtype).detach()
+    scores = scores if where is None else scores.masked_fill(~where, -torch.inf)
+    # ONNX gives ties to the lower index by itself, and has no stable sort.
+    values, indices = (
+        scores.topk(k) if is_making_onnx() else (x[..., :k] for x in scores.sort(descending=True, stable=True))
+    )
+    return TopK(values, indices if where is None else indices.masked_fill(~where[indices], -1))

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from tversky_kernels.core.plan import Plan, plan_of
+from tversky_kernels.core.values import Problem
 
 
 def fields(kinds: dict[str, Any]) -> dict[str, Any]:
@@ -17,11 +18,14 @@ def fields(kinds: dict[str, Any]) -> dict[str, Any]:
 def flatten(values: Iterable[Any]) -> list[Any]:
     flat: list[Any] = []
     for value in values:
-        flat += flatten(value) if isinstance(value, tuple) else [value.key if isinstance(value, Plan) else value]
+        flat += flatten(value) if hasattr(value, "_fields") else [value.key if isinstance(value, Plan) else value]
     return flat
 
 
 def unflatten(kind: Any, flat: Iterator[Any]) -> Any:
     if hasattr(kind, "_fields"):
-        return kind._make([unflatten(field, flat) for field in kind.__annotations__.values()])
+        value = kind._make([unflatten(field, flat) for field in kind.__annotations__.values()])
+        if kind is Problem:
+            value.check()
+        return value
     return plan_of(next(flat)) if kind is Plan else next(flat)

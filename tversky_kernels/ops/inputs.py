@@ -78,6 +78,21 @@ def _as_scalar(name: str, value: Scalar, like: Tensor) -> Tensor:
     return torch.scalar_tensor(value, dtype=accumulator(like.dtype), device=like.device)
 
 
+def _beside(name: str, scalar: Tensor, device: torch.device) -> Tensor:
+    if scalar.dtype not in DTYPES or scalar.device != device:
+        scalar = scalar.to(device) if scalar.is_cpu and scalar.dim() == 0 else scalar  # as PyTorch's own ops allow
+        check_floating(name, scalar, device)
+    if scalar.numel() != 1:
+        raise ValueError(f"{name} must have one element; got shape {list(scalar.shape)}")
+    return scalar
+
+
+def check_where(where: Tensor | None, targets: int, device: torch.device) -> None:
+    if where is not None and (where.dtype, where.shape, where.device) != (torch.bool, (targets,), device):
+        got = f"{where.dtype} {list(where.shape)} on {where.device}"
+        raise ValueError(f"where must be bool [{targets}] on {device}, one flag for each target; got {got}")
+
+
 def check_per_class(name: str, vector: Tensor | None, classes: int, device: torch.device) -> None:
     if vector is not None:
         check_tensor(name, vector)
@@ -99,10 +114,7 @@ def as_problem(
     """Checked, with a as [N, d] and b as [M, d], or both with one batch axis."""
     a, b, features = as_objects(features, plan.options.normalize, a=a, b=b)
     device = a.device
-    for name, scalar in ("theta", theta), ("alpha", alpha), ("beta", beta):
-        check_floating(name, scalar, device)
-        if scalar.numel() != 1:
-            raise ValueError(f"{name} must have one element; got shape {list(scalar.shape)}")
+    theta, alpha, beta = _beside("theta", theta, device), _beside("alpha", alpha, device), _beside("beta", beta, device)
     if b.dim() == 2:
         a = a if a.dim() == 2 else a.reshape(-1, a.shape[-1])
     elif b.dim() > 2 and a.shape[:-2] == b.shape[:-2]:

@@ -3,12 +3,14 @@
 A row's softmax is then known at once, so the sweep that makes its sums can make its gradients too.
 """
 
+from functools import partial
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from tversky_kernels import backends
+from tversky_kernels.backends.pipeline import Backend
 from tversky_kernels.backends.primitives import Pulled
 from tversky_kernels.core.blocks import rows_of_logits
 from tversky_kernels.core.plan import Statistic
@@ -36,16 +38,29 @@ def _nothing(
 def sweep(
     problem: Problem, labels: Labels, weights: Tensor | None, needs: Needs, needs_bias: bool, backend: str
 ) -> Swept:
-    """`weights` are `RowWeights`, stacked. Gradients need them."""
-    problem, chosen, plan = problem.contiguous(), backends.get(backend, problem.a.device), problem.plan
+    """`weights` are `RowWeights`, stacked. Gradients need them, and a row with no weight may get no sums."""
     if 0 in problem.pairs:
         empty = _nothing(problem, labels, weights, needs, needs_bias, backend)
-        sums = RowSums(*empty.sums)
-        sums.peak.fill_(-torch.inf), sums.log_total.fill_(-torch.inf)
+        if len(problem.b) == 0:
+            sums = RowSums(*empty.sums)
+            sums.peak.fill_(-torch.inf), sums.log_total.fill_(-torch.inf)
         return empty
-    stacked, (da, _, _, dscalars), dbias = _nothing(
-        problem, labels, weights, needs._replace(db=False), needs_bias, backend
+    # A GPU would have to be waited for, to learn which rows count.
+    if weights is not None and weights.is_cpu and len(rows := weights.any(0).nonzero().flatten()) < len(problem.a):
+        block, own_labels = problem.between(problem.a[rows], problem.b), Labels(labels.target[rows], labels.spread)
+        part, gradients, dbias = sweep(block, own_labels, weights[:, rows], needs, needs_bias, backend)
+        da = None if gradients.da is None else part.new_zeros(problem.a.shape).index_copy_(0, rows, gradients.da)
+        return Swept(part.new_zeros(weights.shape).index_copy_(1, rows, part), gradients._replace(da=da), dbias)
+    return backends.run(
+        backend, problem.a.device, partial(_sweep, problem.contiguous(), labels, weights, needs, needs_bias)
     )
+
+
+def _sweep(
+    problem: Problem, labels: Labels, weights: Tensor | None, needs: Needs, needs_bias: bool, chosen: Backend
+) -> Swept:
+    plan, small = problem.plan, needs._replace(db=False)
+    stacked, (da, _, _, dscalars), dbias = _nothing(problem, labels, weights, small, needs_bias, "")
     on_a = plan.pulls_on_a if needs.da or (needs.dscalars and plan.folded) else {}
     on_b = plan.pulls_on_b if needs.db else {}
     _, classes = chosen.sides(problem, (), map(Statistic.mirrored, (*plan.statistics, *on_a.values())))

@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from tversky_kernels.core.options import check_choice
@@ -45,9 +46,12 @@ class Objective(NamedTuple):
         check_choice("reduction", self.reduction, ("mean", "sum", "none"))
         if b.dim() != 2 or b.shape[0] == 0:
             raise ValueError(f"b must be [classes, d] with at least one class; got {list(b.shape)}")
-        if target.is_floating_point() or target.is_complex() or target.dtype == torch.bool:
-            raise TypeError(f"target must hold integer class indices; got {target.dtype}")
-        if target.shape != a.shape[:-1]:
+        if target.is_complex() or target.dtype == torch.bool:
+            raise TypeError(f"target must hold integer class indices or floating probabilities; got {target.dtype}")
+        if target.is_floating_point() and target.shape != (*a.shape[:-1], b.shape[0]):
+            wanted = f"integer class indices, or probabilities {[*a.shape[:-1], b.shape[0]]}"
+            raise TypeError(f"target must hold {wanted}; got {target.dtype} {list(target.shape)}")
+        if not target.is_floating_point() and target.shape != a.shape[:-1]:
             raise ValueError(
                 f"target must be {list(a.shape[:-1])}, one class for each row of a; got {list(target.shape)}"
             )
@@ -58,6 +62,24 @@ class Objective(NamedTuple):
         check_per_class("class_weight", weight, b.shape[0], a.device)
         if weight is not None and weight.requires_grad and torch.is_grad_enabled():
             raise ValueError("class_weight gets no gradient, as in F.cross_entropy: detach it")
+
+    def of_logits(self, logits: Tensor) -> Tensor:
+        """The loss on logits [N, M] that are held."""
+        soft, reduction = self.target.is_floating_point(), self.reduction
+        target = self.target.reshape(logits.shape).to(logits.dtype) if soft else self.target.reshape(-1).long()
+        weight = None if self.class_weight is None else self.class_weight.to(logits.dtype)
+        loss = F.cross_entropy(
+            logits,
+            target,
+            weight,
+            ignore_index=self.ignore_index,
+            reduction=reduction,
+            label_smoothing=self.label_smoothing,
+        )
+        if not self.z_loss:
+            return loss
+        counted = torch.ones_like(logits[:, 0], dtype=torch.bool) if soft else target != self.ignore_index
+        return loss + self.z_loss * self.reduced(torch.where(counted, logits.logsumexp(1).square(), 0), counted.sum())
 
     def by_row(self, classes: int, like: Tensor) -> tuple[Labels, RowWeights, Tensor]:
         """The rows' labels and weights, and what a mean divides their losses by."""
@@ -81,5 +103,9 @@ class Objective(NamedTuple):
         return torch.where(divisor == 0, torch.nan, losses.sum() / torch.where(divisor == 0, 1, divisor))
 
     def shaped(self, loss: Tensor, like: Tensor) -> Tensor:
-        loss = loss.view(self.target.shape) if self.reduction == "none" else loss
+        loss = (
+            loss.view(self.target.shape[: -1 if self.target.is_floating_point() else None])
+            if self.reduction == "none"
+            else loss
+        )
         return loss if is_autocast(like.device) else loss.to(like.dtype)

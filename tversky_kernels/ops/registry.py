@@ -6,10 +6,12 @@ from inspect import Parameter, Signature, signature
 from typing import Any, TypeVar, cast, get_args
 
 import torch
+import torch.compiler.config
 from torch import Tensor
 
 from tversky_kernels.core.options import Options
-from tversky_kernels.core.torch_private import no_autocast, run_before_transforms
+from tversky_kernels.core.revision import REVISION
+from tversky_kernels.core.torch_private import dispatch_modes, no_autocast, run_before_transforms
 from tversky_kernels.ops.flat import fields, flatten, unflatten
 
 LIBRARY = torch.library.Library("tversky_kernels", "DEF")
@@ -28,10 +30,13 @@ def _define(name: str, parameters: list[Parameter], outputs: int) -> Any:
 def public_op(function: Function) -> Function:
     """Register a function that is built on kernel ops, and return it unchanged.
 
-    Its `**options` become keywords. The op also takes a `revision` and ignores it: compile caches see only arguments.
+    Its `**options` become keywords. It ignores a `revision`, which stored programs pass.
     """
 
     def run(*args: Any, revision: str = "", **options: Any) -> Any:
+        # A compile cache cannot see inside an op, but it traces the op before it makes its key.
+        if dispatch_modes() and REVISION not in torch.compiler.config.cache_key_tag:
+            torch.compiler.config.cache_key_tag += f" tversky_kernels {REVISION}"
         return function(*args, **options)
 
     own = signature(function)
@@ -87,9 +92,12 @@ def kernel_op(fake: Callable[..., Any] | None, by_row: tuple[str, ...] = ()) -> 
 def _vmap(op: Any, by_row: list[bool], info: Any, axes: tuple[Any, ...], *args: Any) -> tuple[Any, Any]:
     """More rows, or else one call for each entry: gradients of shared tensors must stay apart."""
     (first, *others), (axis, *other_axes) = args, axes
-    if any(by_row) and first.dim() == 3 and all(other is None for other in other_axes):
+    if any(by_row) and first.dim() == 3 and not any(isinstance(other, int) for other in other_axes):
         first = first.movedim(axis, 0)
-        outputs = zip(op(first.flatten(0, 1), *others), by_row, strict=True)
+        out = op(first.flatten(0, 1), *others)
+        if isinstance(out, Tensor):
+            return out.unflatten(0, first.shape[:2]), 0
+        outputs = zip(out, by_row, strict=True)
         split = [
             (x.unflatten(-2, first.shape[:2]), x.dim() - 2) if on and x.dim() > 1 else (x, None) for x, on in outputs
         ]
@@ -97,7 +105,7 @@ def _vmap(op: Any, by_row: list[bool], info: Any, axes: tuple[Any, ...], *args: 
     if info.batch_size == 0:
         raise ValueError("vmap over an empty batch is not supported")
     results = [
-        op(*(arg if axis is None else arg.select(axis, index) for arg, axis in zip(args, axes, strict=True)))
+        op(*(arg.select(axis, index) if isinstance(axis, int) else arg for arg, axis in zip(args, axes, strict=True)))
         for index in range(info.batch_size)
     ]
     if isinstance(results[0], Tensor):

@@ -42,7 +42,7 @@ def scores(
 @kernel_op(None)
 def best(x: Objects, k: int, s: Scalars, stored: Stored, backend: str) -> TopK:
     with torch.no_grad():
-        return rank(stored.problem(x, s, None), k, backend)
+        return rank(stored.problem(x, s, None), k, None, backend)
 
 
 @kernel_op(None)

@@ -7,7 +7,9 @@ import torch
 from torch import Tensor
 
 from tversky_kernels import backends
-from tversky_kernels.core.torch_private import is_differentiated, is_ordinary, no_autocast
+from tversky_kernels.backends.choice import asked_for
+from tversky_kernels.core import plain
+from tversky_kernels.core.torch_private import has_tangents, is_differentiated, is_ordinary, no_autocast
 from tversky_kernels.core.values import (
     Gradients,
     Needs,
@@ -20,13 +22,26 @@ from tversky_kernels.core.values import (
     scalar_dtype,
     zeros_beside,
 )
-from tversky_kernels.ops.autograd import for_inputs, needs_of, restore, run_backward, save
+from tversky_kernels.ops.autograd import More, Pullback, Rule, for_inputs, needs_of, restore, run_backward, save
 from tversky_kernels.ops.registry import kernel_op
+from tversky_kernels.ops.routes import takes_plain_form
 
 
 class Call(NamedTuple):
     backend: str
     dtype: torch.dtype
+
+
+def _forward(problem: Problem, call: Call, keep: bool) -> Scored:
+    return backends.run(
+        call.backend, problem.a.device, lambda chosen: chosen.forward(problem.contiguous(), call.dtype, keep)
+    )
+
+
+def _backward(grad: Tensor, problem: Problem, saved: Saved, needs: Needs, backend: str) -> Gradients:
+    return backends.run(
+        backend, grad.device, lambda chosen: chosen.backward(grad.contiguous(), problem.contiguous(), saved, needs)
+    )
 
 
 def _no_scores(problem: Problem, call: Call, keep: bool) -> Scored:
@@ -35,10 +50,9 @@ def _no_scores(problem: Problem, call: Call, keep: bool) -> Scored:
 
 @kernel_op(_no_scores, by_row=("out", "pa", "sums"))
 def forward(problem: Problem, call: Call, keep: bool) -> Scored:
-    backend = backends.get(call.backend, problem.a.device)
     if 0 in problem.pairs:
         return _no_scores(problem, call, keep)
-    out, saved = backend.forward(problem.contiguous(), call.dtype, keep)
+    out, saved = _forward(problem, call, keep)
     return Scored(out, Saved(*map(dense, saved)) if keep else Saved())
 
 
@@ -50,28 +64,26 @@ def _no_gradients(grad: Tensor, problem: Problem, saved: Saved, needs: Needs, ba
 def backward(grad: Tensor, problem: Problem, saved: Saved, needs: Needs, backend: str) -> Gradients:
     if grad.numel() == 0:
         return _no_gradients(grad, problem, saved, needs, backend)
-    gradients = backends.get(backend, grad.device).backward(grad.contiguous(), problem.contiguous(), saved, needs)
+    gradients = _backward(grad, problem, saved, needs, backend)
     dtypes = problem.a.dtype, problem.a.dtype, problem.a.dtype, scalar_dtype(problem)
     return Gradients._make(g if g is None else g.to(d).contiguous() for g, d in zip(gradients, dtypes, strict=True))
 
 
-def _dispatch(needs: Needs, backend: str, grad: Tensor, problem: Problem, saved: tuple[Any, ...]) -> tuple[Any, ...]:
-    return tuple(backward(grad, problem, Saved(*saved), needs, backend))
+def _pullback(ctx: Any, run: Any, grad: Tensor, problem: Problem, saved: More) -> Pullback:
+    (needs, needs_bias), dbias = needs_of(ctx), None
+    if needs_bias and problem.bias is not None:
+        dbias = grad.sum(tuple(range(grad.dim() - 1)), dtype=torch.promote_types(grad.dtype, problem.bias.dtype))
+    return Pullback._make((*run(grad, problem, Saved(*saved), needs, ctx.backend), dbias))
 
 
 def _gradients(ctx: Any, grad: Tensor | None, *_: Any) -> tuple[Tensor | None, ...]:
     if grad is None:
         return (None,) * len(ctx.needs_input_grad)
-    (problem, saved), (needs, needs_bias) = restore(ctx), needs_of(ctx)
-    if ctx.eager and not torch.is_grad_enabled() and is_ordinary(grad):
+    problem, saved = restore(ctx)
+    if ctx.eager and not torch.is_grad_enabled() and is_ordinary(grad) and not has_tangents(grad):
         with no_autocast():
-            gradients = ctx.eager.backward(grad.contiguous(), problem, Saved(*saved), needs)
-    else:
-        gradients = Gradients(*run_backward(partial(_dispatch, needs, ctx.backend), grad, problem, saved))
-    dbias = None
-    if needs_bias and problem.bias is not None:
-        dbias = grad.sum(tuple(range(grad.dim() - 1)), dtype=torch.promote_types(grad.dtype, problem.bias.dtype))
-    return for_inputs(gradients, dbias, problem)
+            return for_inputs(_pullback(ctx, _backward, grad, problem, saved), problem)
+    return run_backward(Rule(partial(_pullback, ctx, backward), lambda x, _: plain.scores(x)), grad, problem, saved)
 
 
 class _Dispatched(torch.autograd.Function):
@@ -88,7 +100,7 @@ class _Dispatched(torch.autograd.Function):
     @staticmethod
     def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
         (call, *fields), (_, *saved) = inputs, output
-        ctx.backend, ctx.eager = call.backend, None
+        ctx.backend, ctx.eager = call.backend, False
         save(ctx, Problem._make(fields), *saved)
         ctx.mark_non_differentiable(*(x for x in saved if x is not None))
         ctx.set_materialize_grads(False)
@@ -102,20 +114,23 @@ class _Eager(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, call: Call, *fields: Any) -> Tensor:
         problem = Problem._make(fields)
-        ctx.backend, ctx.eager = call.backend, backends.get(call.backend, problem.a.device)
+        ctx.backend, ctx.eager = call.backend, True
         with no_autocast():
-            out, saved = ctx.eager.forward(problem, call.dtype, True)
+            out, saved = _forward(problem, call, True)
         save(ctx, problem, *saved)
         return out
 
 
 def scores(problem: Problem, backend: str, dtype: torch.dtype) -> Tensor:
-    tensors, device = problem.tensors, problem.a.device
+    tensors = problem.tensors
+    if takes_plain_form(backend, *tensors):
+        return plain.scores(problem).to(dtype)
+    trained = is_differentiated(*tensors)
     if is_ordinary(*tensors) and problem.a.numel() and problem.b.numel():
-        if is_differentiated(*tensors):
-            return _Eager.apply(Call(backends.resolve(backend, device), dtype), *problem.contiguous())
+        if trained:
+            return _Eager.apply(Call(asked_for(backend), dtype), *problem)
         with no_autocast():
-            return backends.get(backend, device).forward(problem.contiguous(), dtype, False).out
-    if is_differentiated(*tensors):
-        return _Dispatched.apply(Call(backends.pinned(backend, device), dtype), *problem)[0]
+            return _forward(problem, Call(backend, dtype), False).out
+    if trained:
+        return _Dispatched.apply(Call(backends.pinned(backend), dtype), *problem)[0]
     return forward(problem, Call(backend, dtype), False).out

@@ -7,10 +7,12 @@ import torch
 from torch import Tensor
 
 from tversky_kernels import backends
-from tversky_kernels.core.softmax import Labels, RowSums, RowWeights
+from tversky_kernels.core import plain
+from tversky_kernels.core.softmax import Labels, RowSums, RowWeights, plain_sums
 from tversky_kernels.core.torch_private import is_differentiated, under_transform
-from tversky_kernels.core.values import Gradients, Needs, Problem
-from tversky_kernels.ops.autograd import for_inputs, needs_of, restore, run_backward, save
+from tversky_kernels.core.values import Needs, Problem
+from tversky_kernels.ops.autograd import More, Pullback, Rule, needs_of, restore, run_backward, save
+from tversky_kernels.ops.flat import flatten, unflatten
 from tversky_kernels.ops.logits import sweep
 from tversky_kernels.ops.objective import row_losses
 from tversky_kernels.ops.projection import project
@@ -25,18 +27,35 @@ class _Call(NamedTuple):
     weights: RowWeights | None = None
 
 
-def _sweep(ctx: Any, problem: Problem, labels: Labels, weights: RowWeights) -> tuple[RowSums, tuple[Any, ...]]:
-    """The sums, and what `_scaled` takes."""
+class _Kept(NamedTuple):
+    """What `_Total` saves."""
+
+    labels: Labels
+    weights: RowWeights
+    unit: Tensor
+    unscaled: Pullback
+
+
+def _sweep(ctx: Any, problem: Problem, labels: Labels, weights: RowWeights) -> tuple[RowSums, Tensor, Pullback]:
+    """The sums, a unit, and the gradients as multiples of that unit."""
     stacked = torch.stack(weights)
     unit = torch.nn.functional.pad(stacked.flatten().abs(), (0, 1), value=1e-30).amax() / LARGEST_WEIGHT
     swept = sweep(problem, labels, stacked / unit, *needs_of(ctx), ctx.backend)
-    return RowSums(*swept.sums), (unit, swept.dbias, *swept.gradients)
+    return RowSums(*swept.sums), unit, Pullback(*swept.gradients, swept.dbias)
 
 
-def _scaled(grad: Tensor | float, problem: Problem, unscaled: tuple[Any, ...]) -> tuple[Any, ...]:
-    unit, *gradients = unscaled
-    factor = grad * unit
-    return tuple(g if g is None else g * factor for g in gradients)
+def _scaled(unscaled: Pullback, factor: Tensor) -> Pullback:
+    return Pullback._make(x if x is None else x * factor for x in unscaled)
+
+
+def _scale_kept(grad: Tensor, problem: Problem, more: More) -> Pullback:
+    kept = unflatten(_Kept, iter(more))
+    return _scaled(kept.unscaled, grad * kept.unit)
+
+
+def _plain_total(problem: Problem, more: More) -> Tensor:
+    kept = unflatten(_Kept, iter(more))
+    return row_losses(plain_sums(plain.scores(problem), kept.labels), kept.labels, kept.weights).sum()
 
 
 class _Total(torch.autograd.Function):
@@ -45,21 +64,24 @@ class _Total(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, call: Any, *fields: Any) -> Tensor:
         problem, ctx.backend = Problem._make(fields), call.backend
-        sums, unscaled = _sweep(ctx, problem, call.labels, call.weights)
-        save(ctx, problem, *unscaled)
+        sums, unit, unscaled = _sweep(ctx, problem, call.labels, call.weights)
+        save(ctx, problem, *flatten(_Kept(call.labels, call.weights, unit, unscaled)))
         return row_losses(sums, call.labels, call.weights).sum()
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        problem, unscaled = restore(ctx)
-        dbias, *gradients = run_backward(_scaled, grad, problem, unscaled)
-        return for_inputs(Gradients(*gradients), dbias, problem)
+        return run_backward(Rule(_scale_kept, _plain_total), grad, *restore(ctx))
 
 
-def _sweep_again(ctx: Any, grad: Tensor, problem: Problem, labels: tuple[Any, ...]) -> tuple[Any, ...]:
+def _sweep_again(ctx: Any, grad: Tensor, problem: Problem, labels: More) -> Pullback:
     by = RowSums(*grad)
     weights = RowWeights(torch.zeros_like(by.peak), by.log_total, by.picked, by.weighted)
-    return _scaled(1.0, problem, _sweep(ctx, problem, Labels(*labels), weights)[1])
+    _, unit, unscaled = _sweep(ctx, problem, Labels(*labels), weights)
+    return _scaled(unscaled, unit)
+
+
+def _plain_stack(problem: Problem, labels: More) -> Tensor:
+    return torch.stack(plain_sums(plain.scores(problem), Labels(*labels)))
 
 
 class _Sums(torch.autograd.Function):
@@ -77,9 +99,7 @@ class _Sums(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        problem, labels = restore(ctx)
-        dbias, *gradients = run_backward(partial(_sweep_again, ctx), grad, problem, labels)
-        return for_inputs(Gradients(*gradients), dbias, problem)
+        return run_backward(Rule(partial(_sweep_again, ctx), _plain_stack), grad, *restore(ctx))
 
 
 def _projected(problem: Problem, backend: str) -> Problem:
@@ -87,9 +107,7 @@ def _projected(problem: Problem, backend: str) -> Problem:
 
 
 def row_sums(problem: Problem, labels: Labels, backend: str) -> RowSums:
-    sums = RowSums(
-        *_Sums.apply(_Call(backends.pinned(backend, problem.a.device), labels), *_projected(problem, backend))
-    )
+    sums = RowSums(*_Sums.apply(_Call(backends.pinned(backend), labels), *_projected(problem, backend)))
     return sums._replace(peak=sums.peak.detach())
 
 

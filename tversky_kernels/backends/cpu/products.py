@@ -12,7 +12,7 @@ from torch import Tensor
 from tversky_kernels.backends.cpu import elementwise
 from tversky_kernels.backends.cpu.buffers import empty
 from tversky_kernels.backends.cpu.simd.kernel import Kernel
-from tversky_kernels.backends.cpu.simd.openmp import threads_for
+from tversky_kernels.backends.cpu.simd.openmp import threads_for, with_whole_team
 from tversky_kernels.core.torch_private import has_avx512_bfloat16, onednn_linear
 
 ONEDNN_WORK = 1 << 20  # multiply-adds
@@ -30,12 +30,16 @@ def has_bfloat16() -> bool:
 
 def product(x: Tensor, y: Tensor) -> Tensor:
     """x·yᵀ, for operands of one dtype."""
+    return with_whole_team(lambda: _product(x, y))
+
+
+def _product(x: Tensor, y: Tensor) -> Tensor:
     work = x.shape[-2] * x.shape[-1] * y.shape[-2]
     faster = x.dtype == torch.float32 and _HAS_ONEDNN and torch.backends.mkldnn.enabled
     if not faster or work < ONEDNN_WORK * (8 if x.dim() == 3 else 1):
         return torch.matmul(x, y.mT, out=empty((*x.shape[:-1], y.shape[-2]), x.dtype))
     if x.dim() == 3:
-        return torch.stack(list(map(product, x, y)))
+        return torch.stack(list(map(_product, x, y)))
     if min(x.shape) < 16 or x.is_contiguous() or not x.T.is_contiguous():
         return _linear(x.contiguous(), y)
     slabs = -(-x.shape[1] // max(1024, TRANSPOSED_ELEMENTS // len(x)))

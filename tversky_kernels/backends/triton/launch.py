@@ -1,7 +1,9 @@
 """The one door from tensors to Triton kernels, which keeps each compiled launch so that a repeat skips the dispatch."""
 
 import struct
-from functools import lru_cache
+from collections.abc import Callable
+from contextlib import suppress
+from functools import lru_cache, partial
 from math import prod
 from typing import Any, NamedTuple
 
@@ -10,6 +12,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from tversky_kernels.backends.primitives import CannotStart
 from tversky_kernels.core.plan import Plan, Statistic
 from tversky_kernels.core.values import Problem
 
@@ -81,11 +84,26 @@ def launch(
     if run := _kept.get(key := tuple(described)):
         return run(*addresses)
     assert list(arguments) == kernel.arg_names
-    typed = (_constant(value) if name.isupper() else _typed(value) for name, value in arguments.items())
-    if compiled := kernel[(programs,)](*typed, num_warps=warps, num_stages=stages, enable_fp_fusion=True):
+    typed = [_constant(value) if name.isupper() else _typed(value) for name, value in arguments.items()]
+    if compiled := _dispatch(
+        partial(kernel[(programs,)], *typed, num_warps=warps, num_stages=stages, enable_fp_fusion=True)
+    ):
         if len(_kept) >= MOST_KEPT:
             _kept.clear()
         _kept[key] = compiled[programs, 1, 1]
+
+
+def _dispatch(run: Callable[[], Any]) -> Any:
+    if triton.knobs.runtime.interpret:
+        return run()
+    with suppress(Exception):  # a damaged file in the cache, perhaps
+        return run()
+    try:
+        with triton.knobs.compilation.scope():
+            triton.knobs.compilation.always_compile = True
+            return run()
+    except Exception as error:
+        raise CannotStart(f"the 'triton' backend cannot compile a kernel: {error}") from error
 
 
 @lru_cache(maxsize=MOST_KEPT)

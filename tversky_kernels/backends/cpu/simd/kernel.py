@@ -1,6 +1,7 @@
 """The one door from tensors to compiled code: compiling a kernel, caching it, and packing its arguments."""
 
 import hashlib
+import pickle
 import struct
 from contextlib import suppress
 from types import FunctionType
@@ -16,6 +17,7 @@ from tversky_kernels.backends.cpu.simd.memory import Matrix
 from tversky_kernels.backends.cpu.simd.openmp import QUERIES, parallel
 from tversky_kernels.backends.cpu.simd.team import OPTIONS, Team, call_address
 from tversky_kernels.backends.cpu.simd.tiles import INT32
+from tversky_kernels.backends.primitives import CannotStart
 from tversky_kernels.core.revision import REVISION
 from tversky_kernels.core.values import accumulator
 
@@ -43,11 +45,20 @@ def _entry(data: Any) -> None:
     body(*unpack(data))  # type: ignore[name-defined]  # noqa: F821
 
 
+def _build(function: Any) -> None:
+    try:
+        function.compile()
+    except (EOFError, pickle.UnpicklingError):  # a file in the cache was cut short
+        function._cache.flush()
+        function.compile()
+
+
 class Kernel:
     """`kernel(threads, *args)`, compiled for each mix of dtypes at first use and cached on disk.
 
-    Arguments are contiguous CPU tensors, None, integers, floats, and flat named tuples of integers and floats.
-    None becomes an empty matrix of the dtype that the first tensor's sums accumulate in.
+    Arguments are CPU tensors, None, integers, floats, and flat named tuples of integers and floats.
+    None becomes an empty matrix of the dtype that the first tensor's sums accumulate in. Outputs are the
+    backend's own and so contiguous; an input that is not is copied.
     """
 
     def __init__(self, body: Any) -> None:
@@ -60,8 +71,14 @@ class Kernel:
         kinds: list[Any] = []
         for arg in args:
             if isinstance(arg, Tensor):
-                columns = arg.shape[-1]
-                words += arg.data_ptr(), arg.numel() // columns, columns
+                if not arg.is_contiguous():
+                    return self(threads, *(x.contiguous() if isinstance(x, Tensor) else x for x in args))
+                address, columns = arg.data_ptr(), arg.shape[-1]
+                if address <= 8 * arg.storage_offset() or not arg.is_cpu:
+                    raise ValueError(
+                        f"a tensor of shape {list(arg.shape)} has no memory on the CPU: was its storage freed?"
+                    )
+                words += address, arg.numel() // columns, columns
                 kinds.append(arg.dtype)
                 continue
             words += (0, 0, 0) if arg is None else arg if isinstance(arg, tuple) else (arg,)
@@ -90,6 +107,9 @@ class Kernel:
             function = CFunc(entry, ((types.voidptr,), types.none), locals={}, options=OPTIONS)
             with suppress(RuntimeError):  # no folder is writable
                 function.enable_caching()
-            function.compile()
+            try:
+                _build(function)
+            except Exception as error:
+                raise CannotStart(f"the 'cpu' backend cannot compile a kernel: {error}") from error
             self.compiled[digest] = function
         return self.compiled[digest]

@@ -11,8 +11,10 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic, make_attribute_wrapper, models, register_model
 
+from tversky_kernels.backends.cpu.simd import halves
 from tversky_kernels.backends.cpu.simd.tiles import (
     ELEMENTS,
+    HAS_HALF,
     INT32,
     INT64,
     VECTOR_BYTES,
@@ -64,6 +66,8 @@ def _to_registers(builder: Any, matrix: Matrix, vector: Any) -> Any:
     floats, words = ir.VectorType(ELEMENTS["f32"], lanes), ir.VectorType(INT32, lanes)
     if matrix.format == torch.bfloat16:
         return builder.bitcast(builder.shl(builder.zext(vector, words), constant(words, 16)), floats)
+    if matrix.format == torch.float16 and not HAS_HALF:
+        return halves.to_single(builder, builder.zext(vector, words))
     if matrix.format == torch.float16:
         return builder.fpext(builder.bitcast(vector, ir.VectorType(ir.HalfType(), lanes)), floats)
     return vector
@@ -77,6 +81,8 @@ def _to_memory(builder: Any, matrix: Matrix, vector: Any) -> Any:
         to_even = builder.add(builder.and_(builder.lshr(bits, half), constant(words, 1)), constant(words, 0x7FFF))
         rounded = builder.trunc(builder.lshr(builder.add(bits, to_even), half), stored)
         return builder.select(builder.fcmp_unordered("uno", vector, vector), constant(stored, 0x7FC0), rounded)
+    if matrix.format == torch.float16 and not HAS_HALF:
+        return builder.trunc(halves.from_single(builder, vector), stored)
     if matrix.format == torch.float16:
         return builder.bitcast(builder.fptrunc(vector, ir.VectorType(ir.HalfType(), lanes)), stored)
     return vector if vector.type == stored else builder.fptrunc(vector, stored)

@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -26,3 +27,22 @@ if hasattr(_openmp, "omp_pause_resource_all") and hasattr(os, "register_at_fork"
 
 def threads_for(work: int) -> int:
     return torch.get_num_threads() if work >= PARALLEL_WORK and parallel else 1
+
+
+def with_whole_team(call: Callable[[], torch.Tensor]) -> torch.Tensor:
+    """oneDNN deals work to as many threads as it asks for, and leaves a share undone if OpenMP grants fewer."""
+    if not parallel or (asked := torch.get_num_threads()) == 1:
+        return call()
+    dynamic, most = (
+        _openmp.omp_get_dynamic(),
+        _openmp.omp_get_thread_limit() if _openmp.omp_get_max_active_levels() else 1,
+    )
+    if not dynamic and most >= asked:
+        return call()
+    _openmp.omp_set_dynamic(0)
+    _openmp.omp_set_num_threads(min(asked, most))
+    try:
+        return call()
+    finally:
+        _openmp.omp_set_dynamic(dynamic)
+        _openmp.omp_set_num_threads(asked)

@@ -18,7 +18,10 @@ from numba.core.typeconv import Conversion
 from numba.cpython.unsafe.numbers import trailing_zeros as trailing_zeros
 from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
 
-_FEATURES = cpu_target.target_context.codegen().magic_tuple()[2]
+_TRIPLE, _, _FEATURES = cpu_target.target_context.codegen().magic_tuple()
+_X86 = _TRIPLE.startswith("x86")
+HAS_HALF = not _X86 or "+f16c" in _FEATURES  # conversions from and to float16
+HAS_FMA = not _X86 or "+fma" in _FEATURES
 VECTOR_BYTES = 64 if "+avx512f" in _FEATURES else 32
 
 INT32, INT64 = ir.IntType(32), ir.IntType(64)
