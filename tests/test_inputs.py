@@ -208,3 +208,38 @@ X = torch.ones(3, 4)
 def test_bad_input_is_named(call, error, message):
     with pytest.raises(error, match=message):
         call()
+
+
+@some_kinds
+def test_a_saved_tensor_hook_may_change_strides(path, logits, options):
+    def restrided(x):
+        return torch.stack([x, x], -1)[..., 0]
+
+    def both(*inputs):
+        return tk.similarity(*inputs, **options) + tk.cross_entropy(*inputs[:3], torch.arange(9) % 7, **options)
+
+    inputs = problem()
+    with torch.autograd.graph.saved_tensors_hooks(torch.detach, restrided):
+        got = differentiate(both, inputs)
+    torch.testing.assert_close(got, differentiate(both, inputs))
+
+
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning")
+def test_a_traced_layer_checks_each_input():
+    layer, x = tk.TverskyProjection(32, 7, 19), torch.randn(3, 4, 32)
+    traced = torch.jit.trace(layer, x[0])
+    torch.testing.assert_close(traced(x), layer(x))
+    with pytest.raises(RuntimeError, match="width"):
+        traced(torch.randn(4, 8))
+
+
+def test_a_freed_storage_is_an_error():
+    a, b, features = problem()[:3]
+    features.untyped_storage().resize_(0)
+    with pytest.raises(ValueError, match="storage freed"):
+        tk.similarity(a, b, features)
+
+
+def test_a_scalar_on_the_cpu_goes_with_any_device():
+    out = tk.similarity(*(x.to("meta") for x in problem()[:3]), torch.tensor(0.9))
+    assert out.is_meta and out.shape == (9, 7)

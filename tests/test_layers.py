@@ -75,13 +75,23 @@ def test_scores_are_never_stale():
             torch.testing.assert_close(each(x), expected_output(each, x))
 
 
-def test_prepared_holds_a_snapshot_for_its_block():
-    layer, x = tk.TverskyProjection(6, 7, 19), torch.randn(4, 6)
-    before = layer(x)
-    with layer.prepared(), torch.no_grad():
-        layer.weight.data.neg_()
-        torch.testing.assert_close(layer(x), before)
-    torch.testing.assert_close(layer(x), expected_output(layer, x))
+@pytest.mark.parametrize("keep", [[4, 0, 9], torch.arange(19) % 3 == 0], ids=["indices", "mask"])
+def test_selected_features_keep_their_shares(keep):
+    layer, x = tk.TverskyProjection(6, 7, 19), torch.randn(6)
+    smaller, shares = layer.select_features(keep), tk.explain.prediction(layer, x, 2).total[keep]
+    torch.testing.assert_close(tk.explain.prediction(smaller, x, 2).total, shares)
+    torch.testing.assert_close(smaller(x)[2], shares.sum())
+    assert (layer.num_features, smaller.num_features) == (19, len(shares)) and smaller.weight is not layer.weight
+    for bad in [], [1, 1], [[1]]:
+        with pytest.raises(ValueError, match="one or more different features"):
+            layer.select_features(bad)
+
+
+def test_the_wrong_width_names_in_features():
+    with pytest.raises(ValueError, match=r"the input is \[4, 5\], but the layer has in_features=6"):
+        tk.TverskyProjection(6, 7, 19)(torch.randn(4, 5))
+    with pytest.raises(ValueError, match="in_features=6"):
+        tk.TverskySimilarity(6, 19).topk(torch.randn(4, 6), torch.randn(4, 5), 1)
 
 
 def test_bad_options_fail_at_construction():

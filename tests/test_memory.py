@@ -23,6 +23,12 @@ def test_scores_never_hold_a_value_for_each_pair_and_feature(device, options):
     assert 4 * (n + m) * k < peak < 4 * 16 * ((n + m) * k + n * m) < 4 * n * m * k / 6
 
 
+def test_broadcast_pairs_take_the_memory_of_all_pairs(device):
+    a, b = torch.randn(300, 1, 256), torch.randn(1, 300, 256)
+    paired = peak_bytes(lambda: tk.paired_similarity(a, b, None), device)
+    assert paired <= peak_bytes(lambda: tk.similarity(a[:, 0], b[0], None), device) + 4 * 300 * 300
+
+
 @pytest.fixture
 def block(device, backend, monkeypatch):
     monkeypatch.setattr(type(tk.backends.get(backend, torch.empty(0).device)), "block_scores", 1 << 16)

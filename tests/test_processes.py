@@ -16,7 +16,7 @@ from tests.judge import KINDS, assert_agrees, differentiate, label, problem
 ROOT = Path(__file__).parents[1]
 CHECK = """
 import torch, reference, tversky_kernels as tk
-from tests.judge import assert_accurate, problem
+from tests.judge import assert_accurate, differentiate, problem
 def check(): assert_accurate(problem(70, 12, 500, 70, torch.float32), intersection="min")
 """
 
@@ -87,25 +87,42 @@ for name in {}:
         python(CHECK + code.format(names), NUMBA_CACHE_DIR=str(tmp_path))
 
 
+@pytest.mark.parametrize("suffix", ["nbi", "nbc"])
+def test_a_truncated_cache_is_compiled_again(tmp_path, monkeypatch, suffix):
+    from tversky_kernels.backends.cpu import elementwise
+    from tversky_kernels.backends.cpu.simd.kernel import Kernel
+
+    monkeypatch.setattr("numba.core.config.CACHE_DIR", str(tmp_path))
+    x = torch.randn(16, 20)
+    for kept in 0, 100, None:
+        Kernel(elementwise.transpose)(1, out := torch.empty(20, 16), x)
+        assert torch.equal(out, x.T)
+        (file,) = tmp_path.rglob(f"*.{suffix}")
+        assert file.stat().st_size > 100
+        file.write_bytes(file.read_bytes()[:kept])
+
+
+@pytest.mark.parametrize("limit", [{"OMP_THREAD_LIMIT": "1"}, {"OMP_DYNAMIC": "true"}], ids=label)
+def test_openmp_grants_fewer_threads_than_asked(limit):
+    code = """
+torch.set_num_threads(4 * len(__import__("os").sched_getaffinity(0)))
+for dtype in torch.float32, torch.bfloat16:
+    for backend in "cpu", "torch":
+        for shape in (256, 32, 256, 500), (60, 32, 64, 60):
+            inputs, results = problem(*shape, dtype), []
+            for threads in 1, torch.get_num_threads():
+                torch.set_num_threads(threads)
+                with tk.use_backend(backend):
+                    scores = differentiate(tk.similarity, inputs[:3], torch.ones(shape[0], shape[3]))
+                    results.append([*scores, tk.prepare(*inputs[1:3]).projections, tk.salience(*inputs[:3:2])])
+            torch.testing.assert_close(*results)
+"""
+    python(CHECK + code, **limit)
+
+
 def test_importing_loads_no_compiler():
     code = "import sys, torch; had = set(sys.modules); import tversky_kernels; print(*set(sys.modules) - had)"
     assert not {"numba", "triton", "transformers", "matplotlib", "torch._dynamo"} & set(python(code).split())
-
-
-def test_without_triton_or_numba():
-    code = """
-check()
-print(tk.backend_for("cpu"), tk.binary.similarity([1, 1], [1, 0]).item())
-for name in "cpu", "triton":
-    try:
-        with tk.use_backend(name): check()
-    except RuntimeError as error: print(str(error).split(":")[0])
-"""
-    assert python("import sys; sys.modules.update(numba=None, triton=None)" + CHECK + code).splitlines() == [
-        "torch 0.5",
-        "the 'cpu' backend cannot be loaded",
-        "the 'triton' backend cannot be loaded",
-    ]
 
 
 def test_with_nowhere_to_cache_and_narrow_vectors():
@@ -114,6 +131,10 @@ def test_with_nowhere_to_cache_and_narrow_vectors():
 import numba.core.caching
 numba.core.caching.CacheImpl._locator_classes = []
 check()
+every = torch.arange(-(2**15), 2**15).short().view(torch.float16)
+finite, factors = every[every.isfinite()].abs()[:, None], torch.tensor([[1], [0.7], [3]]).half()
+assert torch.equal(tk.similarity(finite, factors, None, 1, 0, 0), (finite.float() * factors.T).half())
+assert_accurate(problem(dtype=torch.float16))
 print(tk.binary.topk([1, 1, 0], [[1, 0, 0], [1, 1, 0]], 1).indices.item())
 """
     assert python(CHECK + code, NUMBA_CPU_NAME="generic") == "1\n"

@@ -54,6 +54,20 @@ def test_leading_and_batch_axes(leading, batch):
     torch.testing.assert_close(tuple(tk.topk(*inputs, 2)), reference.topk(*inputs, 2))
 
 
+@pytest.mark.parametrize("allowed", [0, 2, 25])
+def test_where_picks_the_targets_to_consider(small_blocks, allowed):
+    (a, b, features), where = problem(18, 4, 6, 40)[:3], torch.randperm(40) < allowed
+    values, indices = best(reference.similarity(a, b, features).masked_fill(~where, -torch.inf), 3)
+    found = tk.topk(a, tk.prepare(b, features), features, 3, where=where.tolist())
+    torch.testing.assert_close(tuple(found), (values, indices.masked_fill(values == -torch.inf, -1)))
+
+
+@pytest.mark.parametrize("where", [[0, 1, 2, 3, 4, 5, 6], [True] * 6], ids=["indices", "short"])
+def test_where_must_be_a_mask_of_every_target(where):
+    with pytest.raises(ValueError, match=r"where must be bool \[7\]"):
+        tk.topk(*problem()[:3], 2, where=where)
+
+
 def test_k_above_the_number_of_targets():
     with pytest.raises(ValueError, match="number of targets, 7; got 8"):
         tk.topk(*problem()[:3], 8)

@@ -25,6 +25,7 @@ RATIO_PROTOTYPE_GAIN = 0.1
 # Contrast logits spread as √(K/d). Beyond this many features a dimension, smaller features make up for it.
 FEATURES_PER_DIMENSION = 4
 OPTIONS_ENTRY = "tversky_options"  # in a state dict's metadata
+PARAMETERS = "features", "theta", "alpha", "beta", "weight", "bias"
 
 
 def _check_sizes(**sizes: int) -> None:
@@ -153,26 +154,27 @@ class TverskyLayer(nn.Module):
             super()._load_from_state_dict(state, prefix, metadata, strict, missing, unexpected, errors)
 
     def to_stored(self) -> Stored:
-        names = [
-            name
-            for name in ("features", "theta", "alpha", "beta", "weight", "bias")
-            if getattr(self, name, None) is not None
-        ]
+        tensors = {name: x for name in PARAMETERS if (x := getattr(self, name, None)) is not None}
+        if computed := [name for name, x in tensors.items() if not isinstance(x, nn.Parameter)]:
+            raise ValueError(f"{computed[0]} is computed by a hook, such as pruning's: make it a parameter again first")
         options = Options(**self.options(), straight_through=self.straight_through).checked()._asdict()
         options |= dict(zip(("theta", "alpha", "beta"), map(float, self.starting_scalars), strict=True), init=self.init)
-        frozen = [name for name in names if not getattr(self, name).requires_grad]
-        return Stored({name: getattr(self, name) for name in names}, {"options": options, "frozen": frozen})
+        # Of parameters that are tied together, the first is stored.
+        owners = {name: next(first for first in tensors if tensors[first] is x) for name, x in tensors.items()}
+        frozen = [name for name, x in tensors.items() if not x.requires_grad]
+        facts = {"options": options, "owners": owners, "frozen": frozen}
+        return Stored({name: tensors[name] for name in owners.values()}, facts)
 
     @classmethod
     def from_stored(cls, stored: Stored) -> Self:
-        tensors, (count, width) = stored.tensors, stored.tensors["features"].shape
-        options = stored.facts["options"]
+        own = {name: nn.Parameter(x, name not in stored.facts["frozen"]) for name, x in stored.tensors.items()}
+        tensors, options = {name: own[owner] for name, owner in stored.facts["owners"].items()}, stored.facts["options"]
         if "weight" in tensors:
-            options = options | {"out_features": len(tensors["weight"]), "bias": "bias" in tensors}
+            options = options | {"out_features": len(tensors["weight"])}
+        count, width = tensors["features"].shape
         layer = cls(in_features=width, num_features=count, device="meta", **options)
-        layer.load_state_dict(tensors, assign=True)
-        for name in stored.facts["frozen"]:
-            layer.get_parameter(name).requires_grad_(False)
+        for name, parameter in tensors.items():
+            setattr(layer, name, parameter)
         return layer
 
     def extra_repr(self) -> str:

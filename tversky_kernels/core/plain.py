@@ -4,6 +4,7 @@ It runs the shared formulas, on primitives whose derivatives of every order keep
 A per-feature sum holds a value for each pair and feature.
 """
 
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -12,7 +13,7 @@ from torch import Tensor
 
 from tversky_kernels.core import formulas
 from tversky_kernels.core.plan import NO_PLANE, Kinds, Plan
-from tversky_kernels.core.torch_private import no_autocast
+from tversky_kernels.core.torch_private import is_autocast
 from tversky_kernels.core.values import Problem, accumulator
 
 _PRIMITIVES = {name: getattr(formulas, name) for name in ("divide", "log", "minimum", "relu", "where")} | {
@@ -61,7 +62,8 @@ def operands(p: Tensor, kinds: Kinds, problem: Problem) -> Tensor:
 
 def scores(problem: Problem) -> Tensor:
     """In the accumulator's dtype."""
-    with no_autocast():
+    device = problem.a.device
+    with torch.autocast(device.type, enabled=False) if is_autocast(device) else nullcontext():  # an export records this
         pa, pb = (x if problem.features is None else F.linear(x, problem.features) for x in (problem.a, problem.b))
         sums = []
         for statistic in problem.plan.statistics:

@@ -61,7 +61,7 @@ class Plan:
     """All that a backend needs to know about a call, apart from its tensors. `measures` leaves the three uncombined."""
 
     def __init__(self, options: Options, measures: bool) -> None:
-        self.options, self.key = options, json.dumps([measures, options])
+        self.options = options
         self.intersection, for_common = INTERSECTIONS[options.intersection]
         self.difference, for_distinct = DIFFERENCES[options.difference]
         self.model, needed = f.MEASURES if measures else MODELS[options.model], for_common | for_distinct
@@ -76,6 +76,11 @@ class Plan:
         self.numbers = tuple(getattr(options, name) for name in f.Numbers._field_defaults)
         self.per_feature = any(statistic.per_feature for statistic in self.statistics)
         self.output_axes = (3,) if measures else ()  # in front of the pairs'
+
+    @cached_property
+    def key(self) -> str:
+        """How a plan crosses into an op."""
+        return json.dumps([self.model == f.MEASURES, self.options])
 
     @cached_property
     def pulls_on_a(self) -> dict[int, Statistic]:

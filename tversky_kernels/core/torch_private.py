@@ -28,7 +28,7 @@ def _autocast_off() -> Iterator[None]:
 
 
 no_autocast = _find("_C._DisableAutocast", _autocast_off)
-has_autocast = _find("_C._is_autocast_available", torch.amp.is_autocast_available)
+_has_autocast = _find("_C._is_autocast_available", torch.amp.is_autocast_available)
 is_jit_tracing = _find("_C._is_tracing", torch.jit.is_tracing)
 assert_on_device = _find("_assert_async")
 # PyTorch 2.11's compiler reads `is_exporting()` as always true.
@@ -47,6 +47,11 @@ _dual_level = _variable(torch.autograd.forward_ad, "_current_level", lambda: Non
 
 next_node_number = _find("autograd._get_sequence_nr", lambda: 0)
 _running_node = _find("_C._current_autograd_node", lambda: None)
+
+
+def is_autocast(device: torch.device) -> bool:
+    kind = device.type
+    return _has_autocast(kind) and torch.is_autocast_enabled(kind)
 
 
 def running_node_number() -> int | None:

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from tversky_kernels.core.plan import Plan
-from tversky_kernels.core.torch_private import has_autocast
+from tversky_kernels.core.torch_private import is_autocast
 from tversky_kernels.core.values import Problem, accumulator
 
 Scalar = float | Tensor
@@ -26,11 +26,6 @@ def check_floating(name: str, tensor: Tensor, device: torch.device) -> None:
         raise TypeError(f"{name} must be float64, float32, bfloat16 or float16; got {tensor.dtype}{hint}")
     if tensor.device != device:
         raise ValueError(f"{name} is on {tensor.device}, but the input is on {device}")
-
-
-def is_autocast(device: torch.device) -> bool:
-    kind = device.type
-    return has_autocast(kind) and torch.is_autocast_enabled(kind)
 
 
 def as_objects(features: Tensor | None, normalize: bool, **objects: Tensor) -> list[Any]:

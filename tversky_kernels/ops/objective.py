@@ -8,9 +8,9 @@ from torch import Tensor
 
 from tversky_kernels.core.options import check_choice
 from tversky_kernels.core.softmax import Labels, RowSums, RowWeights
-from tversky_kernels.core.torch_private import assert_on_device
+from tversky_kernels.core.torch_private import assert_on_device, is_autocast
 from tversky_kernels.core.values import accumulator
-from tversky_kernels.ops.inputs import check_per_class, is_autocast
+from tversky_kernels.ops.inputs import check_per_class
 from tversky_kernels.ops.registry import kernel_op
 
 
