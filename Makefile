@@ -1,13 +1,29 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint bench report gpu-check gpu-sanitize
+.PHONY: demo test test-narrow test-avx2 test-sse2 lint bench report gpu-check gpu-sanitize
 
 demo: .venv/has-demo
 	$(BIN)/python examples/digits.py
 
 test: .venv/has-test
 	$(BIN)/pytest -q -n auto --maxprocesses 8 --dist loadgroup
+
+# What a processor with narrower vectors would run: our kernels, and PyTorch's libraries too.
+AVX2 := NUMBA_CPU_NAME=haswell NUMBA_CPU_FEATURES=+avx2,+fma,+f16c,+bmi2,+popcnt \
+	ATEN_CPU_CAPABILITY=avx2 ONEDNN_MAX_CPU_ISA=AVX2 MKL_ENABLE_INSTRUCTIONS=AVX2
+SSE2 := NUMBA_CPU_NAME=generic ATEN_CPU_CAPABILITY=default ONEDNN_MAX_CPU_ISA=SSE41 MKL_ENABLE_INSTRUCTIONS=SSE4_2
+KERNEL_TESTS := $(patsubst %,tests/test_%.py,formulas inputs ops loss topk vectors binary memory)
+CPU_TESTS := OMP_NUM_THREADS=1 $(BIN)/pytest -q $(filter-out %_ops.py,$(KERNEL_TESTS)) -k "not triton and not torch"
+
+test-narrow: .venv/has-test
+	$(MAKE) -j2 -O test-avx2 test-sse2
+
+test-avx2: .venv/has-test
+	$(AVX2) $(CPU_TESTS)
+
+test-sse2: .venv/has-test
+	$(SSE2) $(CPU_TESTS)
 
 lint: .venv/has-test
 	$(BIN)/ruff check .
@@ -22,8 +38,6 @@ report: .venv/has-test
 
 # These two install nothing: they use $(PYTHON) as it is, which needs PyTorch, Triton, Hypothesis, pytest,
 # pytest-xdist and pytest-benchmark. The time limits hold gpu-check under 8 minutes.
-KERNEL_TESTS := $(patsubst %,tests/test_%.py,formulas inputs ops loss topk binary memory)
-
 gpu-check:
 	status=0; \
 	timeout 60 $(PYTHON) -m tversky_kernels --device cuda || status=1; \

@@ -72,5 +72,8 @@ def enter(benchmark, results):
         benchmark.extra_info.update(cell)
         results(table, name, cell)
         print(f"\n{name}:", {entrant: time and f"{time * 1e3:.4g} ms" for entrant, time in cell["seconds"].items()})
+        if target:
+            best = min(cell["seconds"][rival] or float("inf") for rival in cell["rivals"])
+            print(f"{best / cell['seconds']['ours']:.2f}× the best rival; the target is {target:.2g}×")
 
     return run

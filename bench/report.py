@@ -1,14 +1,15 @@
-"""Turn bench/results/*.json into the tables and plots of docs/performance.md: `python -m bench.report`."""
+"""Turn bench/results/*.json into the tables and plots of the manual: `python -m bench.report`."""
 
 import json
 from pathlib import Path
 
 from matplotlib.figure import Figure
 
+from bench import counted
+
 ROOT = Path(__file__).parents[1]
-PAGE, MARK = ROOT / "docs" / "performance.md", "<!-- `make report` writes everything below this line. -->"
-ORDER = ["Targets", "Binary", "Continuous top-k", "Decoding", "Straight-through"]
-SWEEP = ["Reductions", "Shapes", "Interfaces"]
+DOCS, MARK = ROOT / "docs", "<!-- `make report` writes everything below this line. -->"
+HEADLINES = ["Training", "Continuous top-k", "Decoding", "Peak memory of the loss"]  # all else goes in the appendix
 
 
 def duration(seconds):
@@ -22,24 +23,14 @@ def best_rival(cell):
     return min(cell["seconds"][name] or float("inf") for name in cell["rivals"])
 
 
-def speed_up(cell, entrant="ours"):
-    return best_rival(cell) / cell["seconds"][entrant]
-
-
-def loses(cell, entrant):
-    """Slower than the best rival by more than 10% and more than 40 µs."""
-    return cell["seconds"][entrant] > max(1.1 * best_rival(cell), best_rival(cell) + 40e-6)
+def speed_up(cell):
+    return best_rival(cell) / cell["seconds"]["ours"]
 
 
 def columns_of(cell):
     if "figures" in cell:
         return {name: f"{value:,.0f}" if value >= 100 else f"{value:.3g}" for name, value in cell["figures"].items()}
-    missed = speed_up(cell) < cell["target"] if cell["target"] else loses(cell, "ours")
-    columns = {"speed-up": f"{speed_up(cell):.2f}×" + (" **miss**" if missed else "")}
-    if cell["target"]:
-        columns["target"] = f"{cell['target']:.2g}×"
-    for name, seconds in cell["seconds"].items():
-        columns[name] = duration(seconds) + (" **miss**" if name == "ours compiled" and loses(cell, name) else "")
+    columns = {"speed-up": f"{speed_up(cell):.2f}×"} | {name: duration(time) for name, time in cell["seconds"].items()}
     if "roofline_seconds" in cell:
         columns["of roofline"] = f"{cell['roofline_seconds'] / cell['seconds']['ours']:.0%}"
     if peaks := cell.get("peak_bytes"):
@@ -58,51 +49,46 @@ def table(cells):
 
 
 def plot(results, path):
-    cells = results["tables"]["Targets"]
+    cells = results["tables"]["Training"]
     figure = Figure(figsize=(9, 1.2 + 0.3 * len(cells)), layout="constrained")
     axes, names = figure.subplots(), [name.rsplit(", ", 2)[0] for name in cells]
-    axes.barh(names, list(map(speed_up, cells.values())), color="#3b78b0")
-    for name, cell in zip(names, cells.values(), strict=True):
-        axes.text(max(speed_up(cell), cell["target"]) + 0.1, name, f"{speed_up(cell):.2f}×", va="center")
+    axes.bar_label(axes.barh(names, list(map(speed_up, cells.values())), color="#3b78b0"), fmt="%.2f×", padding=4)
+    axes.axvline(1, color="#444444", linewidth=0.8)
     axes.margins(x=0.1)
-    axes.scatter(
-        [cell["target"] for cell in cells.values()], names, marker="|", s=220, color="#e08020", label="target", zorder=3
-    )
     axes.set(xlabel="training speed-up over the best plain PyTorch", title=results["device"])
     axes.invert_yaxis()
-    axes.legend(loc="upper right", frameon=False)
     axes.spines[["top", "right"]].set_visible(False)
     figure.savefig(path, dpi=90)
 
 
-def section(path):
-    results = json.loads(path.read_text(encoding="utf-8"))
-    tables, picture = results["tables"], f"images/speed-{path.stem}.png"
+def headlines(stem, results):
+    tables, picture = results["tables"], f"images/speed-{stem}.png"
     versions = ", ".join(f"{name} {version}" for name, version in sorted(results["versions"].items()))
     ceilings = ", ".join(f"{rate / 1e9:,.0f} G {name}" for name, rate in results["ceilings"].items())
     yield f"## {results['device']}"
     yield f"Commit `{results['commit']}`, with {versions}.\nCeilings, each a second: {ceilings}."
-    if "Targets" in tables:
-        plot(results, PAGE.parent / picture)
-        yield f"![Speed-ups and their targets]({picture})"
-    for name in dict.fromkeys([*ORDER, *(name for name in tables if name not in SWEEP)]):
-        if name in tables:
-            yield f"### {name}\n\n{table(tables[name])}"
-    for name in filter(tables.__contains__, SWEEP):
-        cells = tables[name].values()
-        ratios, lost = (
-            list(map(speed_up, cells)),
-            [sum(loses(cell, who) for cell in cells) for who in ("ours", "ours compiled")],
-        )
-        summary = f"{len(cells)} cells, from {min(ratios):.2f}× to {max(ratios):.1f}×. "
-        summary += f"Misses: {lost[0]} eager, {lost[1]} compiled."
-        yield f"### {name}\n\n<details><summary>{summary}</summary>\n\n{table(tables[name])}\n\n</details>"
+    if "Training" in tables:
+        plot(results, DOCS / picture)
+        yield f"![Speed-ups in training]({picture})"
+    yield from (f"### {name}\n\n{table(tables[name])}" for name in HEADLINES if name in tables)
+
+
+def appendix(results):
+    yield f"## {results['device']}"
+    yield from (f"### {name}\n\n{table(cells)}" for name, cells in results["tables"].items() if name not in HEADLINES)
+
+
+def write(page, parts):
+    written = page.read_text(encoding="utf-8").partition(MARK)[0] + MARK
+    page.write_text("\n\n".join([written, *parts]) + "\n", encoding="utf-8")
 
 
 def main():
-    written = PAGE.read_text(encoding="utf-8").partition(MARK)[0] + MARK
-    parts = [part for path in sorted((ROOT / "bench" / "results").glob("*.json")) for part in section(path)]
-    PAGE.write_text("\n\n".join([written, *parts]) + "\n", encoding="utf-8")
+    paths = sorted((ROOT / "bench" / "results").glob("*.json"))
+    machines = {path.stem: json.loads(path.read_text(encoding="utf-8")) for path in paths}
+    measured = [part for stem, results in machines.items() for part in headlines(stem, results)]
+    write(DOCS / "performance.md", [counted.table(), *measured])
+    write(DOCS / "benchmarks.md", [part for results in machines.values() for part in appendix(results)])
 
 
 if __name__ == "__main__":

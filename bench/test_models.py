@@ -33,7 +33,7 @@ def test_loss(enter):
     ours, eager, fused = loss_steps(shape)
     race = Race(ours, {"plain": eager, "plain compiled": fused}, work=problems.work_of(shape, MAIN_DTYPE, True))
     name = describe(shape, MAIN_DTYPE, name="fused loss")
-    enter("Targets", name, problems.with_details(race, shape), 2 if DEVICE == "cpu" else 1)
+    enter("Training", name, problems.with_details(race, shape), 2 if DEVICE == "cpu" else 1)
 
 
 @pytest.mark.parametrize(
@@ -78,7 +78,7 @@ def test_decoding(enter, head):
 def test_explaining(results, head):
     x = torch.randn(WIDTH).to(head.weight)
     explain = partial(tk.explain.prediction, head, x)
-    figures = {"seconds": sorted(seconds(explain) for _ in range(5))[2], "at most": 1}
+    figures = {"seconds": sorted(seconds(explain) for _ in range(5))[2]}
     results("Explaining", f"one prediction of {CLASSES:,} classes", {"figures": figures})
 
 

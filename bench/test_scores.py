@@ -55,7 +55,7 @@ def test_the_rival_computes_the_same_scores(options):
 @pytest.mark.parametrize(("shape", "options", "on_cpu", "on_gpu"), TARGETS, ids=str)
 def test_targets(enter, shape, options, on_cpu, on_gpu):
     race = problems.with_details(problems.scores(shape, MAIN_DTYPE, **options), shape, **options)
-    enter("Targets", describe(shape, MAIN_DTYPE, **options), race, on_cpu if DEVICE == "cpu" else on_gpu)
+    enter("Training", describe(shape, MAIN_DTYPE, **options), race, on_cpu if DEVICE == "cpu" else on_gpu)
 
 
 @pytest.mark.parametrize("options", [{}, MINIMA], ids=str)

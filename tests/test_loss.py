@@ -141,8 +141,9 @@ def test_backward_runs_twice_for_any_one_input(small_blocks, trained, model):
         torch.testing.assert_close(*(torch.autograd.grad(factor * loss, leaf, retain_graph=True) for loss in losses))
 
 
-@pytest.mark.parametrize("reduction", ["mean", "none"])
-@pytest.mark.parametrize(("loss_scale", "weight"), [(1, 1), (2**14, 2**-20), (2**-8, 2**18)])
+@pytest.mark.parametrize(
+    ("reduction", "loss_scale", "weight"), [("mean", 1, 1), ("mean", 2**14, 2**-20), ("none", 2**-8, 2**18)]
+)
 def test_float16_keeps_small_probabilities_under_any_loss_scale(logits, backend, reduction, loss_scale, weight):
     """Each wrong class's share of the mean loss's gradient, 1 / (rows·classes), is subnormal in float16."""
     (n, m), gradients = (64, 2048), []

@@ -248,7 +248,7 @@ def backward(
         single_pass_backward_kernel,
         programs,
         a.device,
-        8,
+        4 if features is None and problem.plan.per_feature and a.itemsize == 4 else 8,  # or registers would spill
         1,
         da=parts.da,
         db=parts.db,
