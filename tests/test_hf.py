@@ -17,11 +17,13 @@ transformers = pytest.importorskip("transformers")
 
 from safetensors.torch import load_file, save_file  # noqa: E402
 
-from tversky_kernels.hf.layouts import LAYOUTS  # noqa: E402
 
 VOCABULARY, FEATURES = 37, 12
 GPT2, LLAMA = "GPT2LMHeadModel", "LlamaForCausalLM"
-CAUSAL = [name for name, layout in LAYOUTS.items() if layout.embedding]
+FAMILIES = ("Llama", "Mistral", "Qwen2", "Qwen3")
+CAUSAL = [GPT2, *(family + "ForCausalLM" for family in FAMILIES)]
+WITH_BLOCKS = CAUSAL + [f"{name}For{task}Classification" for name in ("GPT2", *FAMILIES) for task in ("Sequence", "Token")]
+ENCODERS = [f"{name}For{task}Classification" for name in ("Bert", "DistilBert", "Roberta") for task in ("Sequence", "Token")]
 EVERYTHING = {"feed_forward": True, "share_features": True, "tie_prototypes": True}
 
 
@@ -162,12 +164,12 @@ def test_generate_projects_once_a_call_and_is_never_stale(name, monkeypatch):
         model.lm_head.weight.data.normal_()
 
 
-@pytest.mark.parametrize("name", LAYOUTS)
+@pytest.mark.parametrize("name", [*WITH_BLOCKS, *ENCODERS, "ViTForImageClassification"])
 def test_every_class_trains_reloads_and_refuses_a_plain_load(name, tmp_path):
-    model, x = converted(name, feed_forward=LAYOUTS[name].blocks is not None, share_features=True), inputs_for(name)
+    model, x = converted(name, feed_forward=name in WITH_BLOCKS, share_features=True), inputs_for(name)
     labels = x if name in CAUSAL else x % 3 if "Token" in name else torch.arange(3)
     model(x, labels=labels).loss.backward()
-    assert model.get_submodule(LAYOUTS[name].head).features.grad.any()
+    assert model.get_submodule(model.config.tversky["head_path"]).features.grad.any()
     model.save_pretrained(tmp_path)
     assert_same_model(model, tk.hf.load(tmp_path), x)
     with pytest.raises(Exception, match=r"Load it with tversky_kernels\.hf\.load"):

@@ -18,7 +18,13 @@ class TverskyFeedForward(nn.Module):
         self.projection = TverskyProjection(width, width, num_features, **options)
         self.norm = nn.LayerNorm(width, device=self.projection.weight.device, dtype=self.projection.weight.dtype)
         self.dropout = nn.Dropout(dropout)
+        self.gain = gain
         nn.init.constant_(self.norm.weight, gain)
+
+    def reset_parameters(self) -> None:
+        self.projection.reset_parameters()
+        nn.init.constant_(self.norm.weight, self.gain)
+        nn.init.zeros_(self.norm.bias)
 
     def forward(self, hidden_states: Tensor) -> Tensor:
         return self.dropout(self.norm(self.projection(hidden_states)))
