@@ -67,3 +67,22 @@ def test_bad_input_is_named():
         tk.health(layer, x[:0])
     with pytest.raises(ValueError, match="width"):
         tk.health(layer, x[:, :3])
+
+
+@pytest.mark.parametrize(("outputs", "features"), [(1, None), (30, None), (90, None), (90, 1000)])
+def test_a_head_made_from_a_linear_one_is_healthy(outputs, features):
+    # Far from the origin, so that many inputs have the same one of a pair.
+    x = nn.functional.layer_norm(torch.randn(300, 32) + 9 * torch.randn(32), [32])
+    report = tk.health(tk.from_linear(nn.Linear(32, outputs), x, features), x)
+    assert report.paired.sum() == 4 * min(outputs, 31)
+    assert report.problems == []
+    assert "opposite pairs" in str(report)
+
+
+@pytest.mark.parametrize("width", [2, 16])
+def test_opposites_by_chance_or_collapse_excuse_nothing(width):
+    layer, x = tk.TverskyProjection(width, 20, 64), torch.randn(100, width)
+    layer.weight.data = layer.weight.data[:1] * torch.rand(20, 1)
+    assert "always on in the targets" in str(tk.health(layer, x))
+    layer.features.data = torch.randn(64, 1) * layer.features.data[:1]
+    assert "always on in the targets" in str(tk.health(layer, x))

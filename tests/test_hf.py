@@ -8,7 +8,10 @@ import sys
 
 import pytest
 import torch
+import torch.distributed as dist
 import torch.nn.functional as F
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
 
 import reference
 import tversky_kernels as tk
@@ -22,23 +25,28 @@ VOCABULARY, FEATURES = 37, 12
 GPT2, LLAMA = "GPT2LMHeadModel", "LlamaForCausalLM"
 FAMILIES = ("Llama", "Mistral", "Qwen2", "Qwen3")
 CAUSAL = [GPT2, *(family + "ForCausalLM" for family in FAMILIES)]
-WITH_BLOCKS = CAUSAL + [f"{name}For{task}Classification" for name in ("GPT2", *FAMILIES) for task in ("Sequence", "Token")]
-ENCODERS = [f"{name}For{task}Classification" for name in ("Bert", "DistilBert", "Roberta") for task in ("Sequence", "Token")]
+WITH_BLOCKS = CAUSAL + [
+    f"{name}For{task}Classification" for name in ("GPT2", *FAMILIES) for task in ("Sequence", "Token")
+]
+ENCODERS = [
+    f"{name}For{task}Classification" for name in ("Bert", "DistilBert", "Roberta") for task in ("Sequence", "Token")
+]
 EVERYTHING = {"feed_forward": True, "share_features": True, "tie_prototypes": True}
 
 
-def tiny(name):
+def tiny(name, **settings):
     model_class = getattr(transformers, name)
     config = model_class.config_class()
     sizes = {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2, "num_key_value_heads": 2}
     sizes |= {"intermediate_size": 8, "hidden_dim": 8, "head_dim": 8, "image_size": 16, "vocab_size": VOCABULARY}
     sizes |= {"resid_pdrop": 0.0, "embd_pdrop": 0.0, "attn_pdrop": 0.0, "bos_token_id": None, "eos_token_id": None}
     known = {key: value for key, value in sizes.items() if hasattr(config, key)}
-    return model_class(model_class.config_class(**known, num_labels=3, pad_token_id=0))
+    return model_class(model_class.config_class(**known | {"num_labels": 3, "pad_token_id": 0} | settings))
 
 
 def converted(name, **options):
-    return tk.hf.convert(tiny(name), FEATURES, **options)
+    """With fresh layers, whose results owe nothing to the linear head."""
+    return tk.hf.convert(tiny(name), FEATURES, init="scaled", **options)
 
 
 def tokens(rows=3):
@@ -201,7 +209,7 @@ def test_every_option_is_saved(tmp_path):
     model.lm_head.scale = 5.0
     model.save_pretrained(tmp_path)
     saved = json.loads((tmp_path / "config.json").read_text())["tversky"]
-    assert (saved["format_version"], saved["head"]) == (1, options | {"scale": 5.0})
+    assert (saved["format_version"], saved["head"]) == (2, options | {"scale": 5.0})
     assert saved["feed_forward"] == [options] * 2
     assert converted(GPT2).config.tversky["head"].keys() == options.keys()
     assert_same_model(model, tk.hf.load(tmp_path), tokens())
@@ -227,8 +235,8 @@ def test_load_refuses_what_it_cannot_rebuild(tmp_path):
     save_file({key: value.clone() for key, value in load_file(weights).items() if key != "lm_head.features"}, weights)
     with pytest.raises(ValueError, match=r"missing_keys.*lm_head\.features"):
         tk.hf.load(tmp_path)
-    config.write_text(config.read_text().replace('"format_version": 1', '"format_version": 2'))
-    with pytest.raises(ValueError, match="format version 2"):
+    config.write_text(config.read_text().replace('"format_version": 2', '"format_version": 3'))
+    with pytest.raises(ValueError, match="format version 3"):
         tk.hf.load(tmp_path)
 
 
@@ -242,7 +250,7 @@ def test_a_new_process_imports_transformers_only_to_unpickle():
     model = converted(GPT2, **EVERYTHING)
     script = """import pickle, sys, tversky_kernels
 assert not {"transformers", "torch.distributed.tensor"} & set(sys.modules)
-print(type(pickle.load(sys.stdin.buffer)).__name__)"""
+print(type(pickle.load(sys.stdin.buffer)).__qualname__)"""
     result = subprocess.run([sys.executable, "-c", script], input=pickle.dumps(model), capture_output=True)
     assert result.stdout.strip() == b"TverskyGPT2LMHeadModel", result.stderr.decode()
 
@@ -263,7 +271,7 @@ def test_resizing_keeps_the_old_tokens_scores(tie, size, tmp_path):
 
 def test_a_model_that_shares_the_config_is_left_alone(tmp_path):
     linear = tiny(GPT2)
-    model = tk.hf.convert(type(linear)(linear.config), FEATURES)
+    model = tk.hf.convert(type(linear)(linear.config))
     assert model.transformer.config is model.config
     linear.save_pretrained(tmp_path)
     assert_same_model(linear, transformers.AutoModelForCausalLM.from_pretrained(tmp_path), tokens())
@@ -272,8 +280,14 @@ def test_a_model_that_shares_the_config_is_left_alone(tmp_path):
 @pytest.mark.parametrize(
     ("name", "options", "error", "message"),
     [
-        ("Gemma2ForCausalLM", {}, TypeError, "Gemma2ForCausalLM is not supported"),
-        ("GPT2Model", {}, TypeError, "GPT2Model is not supported"),
+        ("GPT2Model", {}, TypeError, "GPT2Model has no linear head"),
+        ("BertModel", {}, TypeError, "BertModel has no linear head"),
+        (GPT2, {"head": "head"}, ValueError, "no module 'head'.*one of lm_head"),
+        (GPT2, {"head": "transformer"}, TypeError, "must be an nn.Linear"),
+        (GPT2, {"keep": "top"}, ValueError, "keep must be"),
+        (GPT2, {"calibration": []}, ValueError, "no batch"),
+        (GPT2, {"calibration": ["a text"]}, TypeError, "dicts of the model's keywords"),
+        (GPT2, {"calibration": [{}], "tie_prototypes": True}, ValueError, "with tie_prototypes, the head starts fresh"),
         ("BertForSequenceClassification", {"feed_forward": True}, ValueError, "only the head"),
         ("GPT2ForSequenceClassification", {"tie_prototypes": True}, ValueError, "needs a language model"),
         (GPT2, {"intersection": "union"}, ValueError, "intersection must be"),
@@ -291,6 +305,91 @@ def test_a_refused_model_is_unchanged(name, options, error, message):
 def test_converting_twice_is_refused():
     with pytest.raises(ValueError, match="already converted"):
         tk.hf.convert(converted(GPT2), FEATURES)
+
+
+@pytest.mark.parametrize("untied", ["lm_head", "transformer.h.0.mlp.projection"])
+def test_a_bank_that_was_untied_stays_so(untied, tmp_path):
+    model, x = converted(GPT2, **EVERYTHING), tokens()
+    layer = model.get_submodule(untied)
+    layer.features = torch.nn.Parameter(layer.features + 1)
+    model.save_pretrained(tmp_path)
+    loaded = tk.hf.load(tmp_path)
+    loaded.double().float().tie_weights()
+    assert sum(name.endswith("features") for name, _ in loaded.named_parameters()) == 2
+    assert_same_model(model, loaded, x)
+
+
+def test_ties_that_were_made_or_undone_by_hand_are_saved(tmp_path):
+    model = converted(GPT2, feed_forward=True, tie_prototypes=True)
+    model.lm_head.weight = torch.nn.Parameter(model.lm_head.weight + 1)
+    model.transformer.h[1].mlp.projection.theta = model.lm_head.theta
+    model.save_pretrained(tmp_path)
+    assert_same_model(model, tk.hf.load(tmp_path), tokens())
+
+
+@pytest.mark.parametrize("options", [{}, EVERYTHING], ids=["head", "everything"])
+@pytest.mark.parametrize("name", [GPT2, LLAMA])
+def test_a_model_converted_on_meta_is_drawn_by_init_weights(name, options):
+    with torch.device("meta"):
+        model = tk.hf.convert(tiny(name), 256, bias=True, **options)
+    expected = tk.hf.convert(tiny(name), 256, bias=True, init="scaled", **options)
+    model.to_empty(device="cpu")
+    for parameter in model.parameters():
+        parameter.data.fill_(torch.nan)
+    model.init_weights()
+    assert ties(model) == ties(expected)
+    for got, wanted in zip(model.parameters(), expected.parameters(), strict=True):
+        torch.testing.assert_close(got.square().mean(), wanted.square().mean(), rtol=0.5, atol=0)
+
+
+def test_init_weights_leaves_a_matched_or_loaded_head_alone(tmp_path):
+    model, x = tk.hf.convert(tiny(GPT2)), tokens()
+    model.save_pretrained(tmp_path)
+    loaded, before = tk.hf.load(tmp_path), copy.deepcopy(model)
+    for other in model, loaded:
+        other.init_weights()
+        assert_same_model(before, other, x)
+
+
+def test_a_bank_that_sharding_has_split_is_an_error():
+    model, x = converted(GPT2, **EVERYTHING), tokens()
+    dist.init_process_group("fake", store=dist.HashStore(), rank=0, world_size=1)
+    try:
+        fully_shard(model.transformer.h[0], mesh=init_device_mesh("cpu", (1,)))
+        for use in lambda: model(x), model.tie_weights, model.init_weights:
+            with pytest.raises(RuntimeError, match=r"h\.0\.mlp\.projection\.features and lm_head\.features were one"):
+                use()
+    finally:
+        dist.destroy_process_group()
+
+
+@pytest.mark.parametrize("tie", [False, True])
+def test_a_loader_that_ignores_the_config_is_stopped_by_the_weights(tie, tmp_path):
+    plain, x = tiny(GPT2), tokens(4)
+    trainer_for(converted(GPT2, tie_prototypes=tie), x, tmp_path, max_steps=1, save_strategy="steps").train()
+    with pytest.raises(RuntimeError, match="mismatch"):
+        type(plain).from_pretrained(tmp_path / "checkpoint-1", config=plain.config)
+    with pytest.raises(RuntimeError, match=r"size mismatch for lm_head\.weight"):
+        trainer_for(plain, x, tmp_path).train(resume_from_checkpoint=True)
+
+
+@pytest.mark.parametrize("tie", [False, True])
+def test_an_offloaded_model_runs_and_saves(tie, tmp_path):
+    model, x = converted(GPT2, tie_prototypes=tie).eval(), tokens()
+    model.save_pretrained(tmp_path / "first")
+    device_map = {f"transformer.{part}": "cpu" for part in ("wpe", "drop", "h", "ln_f")}
+    device_map |= {"transformer.wte": "disk", "lm_head": "disk"}
+    offloaded = tk.hf.load(tmp_path / "first", device_map=device_map, offload_folder=tmp_path / "disk")
+    assert torch.equal(offloaded(x).logits, model(x).logits)
+    offloaded.save_pretrained(tmp_path / "second")
+    assert_same_model(model, tk.hf.load(tmp_path / "second"), x)
+
+
+def test_a_hook_on_the_head_sees_the_logits():
+    model, x = converted(GPT2), tokens()
+    model.lm_head.register_forward_hook(lambda _, args, logits: logits.tanh())
+    expected = F.cross_entropy(model(x).logits[:, :-1].transpose(1, 2), x[:, 1:])
+    torch.testing.assert_close(model(x, labels=x, skip_logits=True).loss, expected)
 
 
 def trainer_for(model, x, folder, **arguments):

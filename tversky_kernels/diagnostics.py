@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from tversky_kernels import functional
@@ -14,6 +15,11 @@ EMPTY_LIMIT = 0.05
 TIE_LIMIT = 0.05
 # Among fewer objects than this, chance alone leaves many features never or always on.
 ENOUGH_OBJECTS = 16
+# Two features are opposite at this cosine, or nearer to −1 where chance alone would give it.
+OPPOSITE_COSINE = -0.9
+CHANCE_OF_OPPOSITE = 0.01
+# A feature with more opposites than this belongs to a bank that has collapsed onto one line.
+MOST_OPPOSITES = 4
 # Scores are taken for about this many pairs at a time.
 PAIRS_AT_ONCE = 2**24
 
@@ -35,8 +41,10 @@ class Usage:
         strength = projections.float().square().mean().sqrt().item()
         return cls(len(on), ~on.any(0), on.all(0), ~on.any(1), _share(on), strength)
 
-    def problems(self, name: str) -> list[str]:
-        found, stuck, empty = [], _share(self.never_on | self.always_on), _share(self.empty)
+    def problems(self, name: str, paired: Tensor | None = None) -> list[str]:
+        """`paired` flags the features that tell objects apart even when they are never or always on."""
+        fixed = self.never_on | self.always_on
+        found, stuck, empty = [], _share(fixed if paired is None else fixed & ~paired), _share(self.empty)
         if self.objects >= ENOUGH_OBJECTS and stuck > STUCK_LIMIT:
             found.append(
                 f"{stuck:.0%} of the features are never or always on in the {name}, so their sets hardly differ: "
@@ -55,10 +63,11 @@ class Health:
     targets: Usage  # the prototypes, or the second objects
     ties: Tensor  # bool [N]: the inputs whose best score is shared by several targets
     not_finite: Tensor  # bool [N]: the inputs with a NaN or infinite score
+    paired: Tensor  # bool [K]: the features that have an opposite in the bank, as those of `from_linear` do
 
     @property
     def problems(self) -> list[str]:
-        found = self.inputs.problems("inputs") + self.targets.problems("targets")
+        found = self.inputs.problems("inputs", self.paired) + self.targets.problems("targets", self.paired)
         if _share(self.ties) > TIE_LIMIT:
             found.append(f"{_share(self.ties):.0%} of the inputs tie for the best target, so its index decides")
         if self.not_finite.any():
@@ -73,6 +82,11 @@ class Health:
                 f"{_share(usage.empty):8.1%}{usage.density:9.1%}{usage.strength:10.3g}"
             )
         lines.append(f"ties for the best target: {_share(self.ties):.1%} of the inputs")
+        if self.paired.any():
+            lines.append(
+                f"{_share(self.paired):.0%} of the features are in opposite pairs, as in a head made from a linear one: "
+                "their strengths tell objects apart, even where their sets do not"
+            )
         return "\n".join(lines + ([f"problem: {problem}" for problem in self.problems] or ["no problem found"]))
 
 
@@ -99,7 +113,17 @@ def health(layer: TverskyLayer, a: Tensor, b: Tensor | None = None) -> Health:
         scores = functional.similarity(rows, targets, None, *layer.scalars(), bias=bias, **options)
         ties.append((scores == scores.amax(1, keepdim=True)).sum(1) > 1)
         not_finite.append(~scores.isfinite().all(1))
-    return Health(Usage.of(inputs), Usage.of(targets), torch.cat(ties), torch.cat(not_finite))
+    return Health(Usage.of(inputs), Usage.of(targets), torch.cat(ties), torch.cat(not_finite), _paired(layer.features))
+
+
+def _paired(features: Tensor) -> Tensor:
+    count, width = features.shape
+    # About sin^(d − 1) of all directions lie within an angle of a given one.
+    sine = (CHANCE_OF_OPPOSITE / count) ** (1 / max(width - 1, 1))
+    limit = min(OPPOSITE_COSINE, -((1 - sine**2) ** 0.5)) - 1e-5  # so that rounding decides nothing
+    units = F.normalize(features.float())
+    opposites = torch.cat([(rows @ units.T < limit).sum(1) for rows in units.split(max(1, PAIRS_AT_ONCE // count))])
+    return (opposites > 0) & (opposites <= MOST_OPPOSITES)
 
 
 def _share(flags: Tensor) -> float:

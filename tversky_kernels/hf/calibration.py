@@ -97,6 +97,8 @@ def _unpadded(x: Tensor, mask: Any) -> Tensor:
 def _sample(model: Any, **inputs: Tensor) -> None:
     prompt = "decoder_input_ids" if model.config.is_encoder_decoder else "input_ids"
     new_tokens = inputs[prompt].shape[1] - 1
+    # Some models generate by another route than they score a text, so one row goes that way.
+    model(**{name: x[:1] for name, x in inputs.items()})
     inputs[prompt] = inputs[prompt][:, :1]
     if "input_ids" in inputs:
         inputs["attention_mask"] = torch.ones_like(inputs["input_ids"])
@@ -114,6 +116,7 @@ def _sample(model: Any, **inputs: Tensor) -> None:
         max_new_tokens=new_tokens,
         max_length=None,
         pad_token_id=0,
+        decoder_start_token_id=model.generation_config.decoder_start_token_id or 0,
     )
 
 

@@ -36,7 +36,7 @@ def _find_head(model: PreTrainedModel) -> str:
     clues: list[Callable[[str, nn.Linear], bool]] = [
         lambda _, layer: layer.out_features == labels,
         lambda _, layer: layer.out_features != layer.in_features,
-        lambda path, _: path.endswith("classifier"),
+        lambda path, _: path.endswith("classifier") and not path.endswith("pre_classifier"),
     ]
     for clue in clues:
         candidates = {path: layer for path, layer in candidates.items() if clue(path, layer)} or candidates

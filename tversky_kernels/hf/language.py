@@ -23,13 +23,13 @@ PLAIN_MODELS = {"LlamaForCausalLM": "model", "GPT2LMHeadModel": "transformer"}
 PASSED_ON = ("cache", "hidden_states", "attentions", "cross_attentions")
 
 
-def plain_backbone(model_class: type) -> str | None:
+def plain_backbone(model_class: Any) -> str | None:
     """The backbone's attribute, if the class's `forward` is a plain model's, instruction for instruction.
 
     Most families copy Llama's. One that adds anything, such as a soft cap or a router's loss, differs from it.
     """
     owner = next(parent for parent in model_class.__mro__ if "forward" in vars(parent))
-    if not owner.__module__.startswith("transformers."):
+    if not all(part.__module__.startswith("transformers.") for part in (owner, owner.forward)):
         return None
     for name, backbone in PLAIN_MODELS.items():
         if _instructions(owner) == _instructions(getattr(transformers, name)):

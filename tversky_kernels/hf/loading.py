@@ -34,7 +34,9 @@ def load(name_or_path: str | PathLike[str], *, model_class: type[PreTrainedModel
     return classes.model_class(model_class or classes.saved_class(recipe)).from_pretrained(name, **kwargs)
 
 
-def _load_adapter(name: str, config_file: Path, where: dict[str, Any], is_trainable: bool = False, **kwargs: Any) -> Any:
+def _load_adapter(
+    name: str, config_file: Path, where: dict[str, Any], is_trainable: bool = False, **kwargs: Any
+) -> Any:
     from peft import PeftModel
 
     config = json.loads(config_file.read_text(encoding="utf-8"))

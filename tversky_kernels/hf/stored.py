@@ -67,7 +67,9 @@ class StoredPrototypes(Base):
         super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
 
     @staticmethod
-    def _load_pretrained_model(model: Any, state_dict: Any, checkpoint_files: Any, load_config: Any, **kwargs: Any) -> Any:  # type: ignore[override]
+    def _load_pretrained_model(
+        model: Any, state_dict: Any, checkpoint_files: Any, load_config: Any, **kwargs: Any
+    ) -> Any:  # type: ignore[override]
         ours = [WeightConverter(f"^{re.escape(name)}$", name, [_Unmark()]) for name in model._prototype_names()]
         load_config = dataclasses.replace(load_config, weight_mapping=[*(load_config.weight_mapping or []), *ours])
         report, offloaded = super(StoredPrototypes, model)._load_pretrained_model(

@@ -81,14 +81,14 @@ class TiedLayers(Base):
         # transformers drops every tie when the word embeddings are not tied.
         return dict(self._tied_weights_keys)
 
-    def tie_weights(self, missing_keys: set[str] | None = None, recompute_mapping: bool = True) -> None:
+    def tie_weights(self, missing_keys: set[str] | None = None, recompute_mapping: bool = True, **kwargs: Any) -> None:
         if missing_keys is None and not self._building:
             # The prototypes follow a new embedding, as a linear head does. A bank that was untied stays so.
             recipe = self.config.tversky
             prototypes = f"{recipe['head_path']}.weight"
             embedding = {alias: source for alias, source in recipe["ties"].items() if alias == prototypes}
             self._record_ties(self._current_ties() | embedding)
-        super().tie_weights(missing_keys, recompute_mapping)
+        super().tie_weights(missing_keys=missing_keys, recompute_mapping=recompute_mapping, **kwargs)
 
     def _apply(self, *args: Any, **kwargs: Any) -> Self:
         # Moving to or from the meta device gives each module a parameter of its own.

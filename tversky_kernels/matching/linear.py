@@ -157,7 +157,10 @@ def _faint(values: Tensor) -> Tensor:
 
 def _fill(layer: TverskyProjection, start: Start, bias: Tensor | None, random: torch.Generator) -> None:
     spare = torch.randn(layer.num_features - len(start.features), layer.in_features, generator=random, device="cpu")
-    layer.features.copy_(torch.cat([start.features, _faint(spare.to(layer.features)).to(start.features)]))
+    # Apart from what the prototypes have in common, or all of them would have the same spare features.
+    common = F.normalize(start.prototypes.mean(0).to(spare), dim=0)
+    spare = _faint((spare - torch.outer(spare @ common, common)).to(layer.features))
+    layer.features.copy_(torch.cat([start.features, spare.to(start.features)]))
     layer.weight.copy_(start.prototypes)
     layer.theta.fill_(start.theta)
     layer.alpha.fill_(start.alpha)
