@@ -1,4 +1,4 @@
-"""Real models before and after `tk.hf.convert`, with no training. It downloads them: `pytest bench/test_pretrained.py -s`."""
+"""Real models before and after `tk.hf.convert`, with no training. It downloads them, and prints under `-s`."""
 
 import copy
 import time

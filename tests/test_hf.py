@@ -3,6 +3,7 @@
 import copy
 import json
 import pickle
+import socket
 import subprocess
 import sys
 
@@ -19,7 +20,6 @@ import tversky_kernels as tk
 transformers = pytest.importorskip("transformers")
 
 from safetensors.torch import load_file, save_file  # noqa: E402
-
 
 VOCABULARY, FEATURES = 37, 12
 GPT2, LLAMA = "GPT2LMHeadModel", "LlamaForCausalLM"
@@ -351,9 +351,10 @@ def test_init_weights_leaves_a_matched_or_loaded_head_alone(tmp_path):
         assert_same_model(before, other, x)
 
 
-def test_a_bank_that_sharding_has_split_is_an_error():
+def test_a_bank_that_sharding_has_split_is_an_error(monkeypatch):
     model, x = converted(GPT2, **EVERYTHING), tokens()
-    dist.init_process_group("fake", store=dist.HashStore(), rank=0, world_size=1)
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", socket.if_indextoname(1))  # the loopback interface
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
     try:
         fully_shard(model.transformer.h[0], mesh=init_device_mesh("cpu", (1,)))
         for use in lambda: model(x), model.tie_weights, model.init_weights:

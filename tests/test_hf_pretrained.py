@@ -1,4 +1,4 @@
-"""`tk.hf.convert` keeps what a model gives, in every kind of model. Each is compared with a copy that is not converted."""
+"""`tk.hf.convert` keeps what a model gives, in every kind of model, against a copy that is not converted."""
 
 import copy
 import logging
@@ -207,7 +207,7 @@ def test_a_subclass_keeps_its_own_forward(tmp_path):
 
 def test_a_head_is_named_and_a_class_that_moved_is_passed(tmp_path):
     linear, batch = TwoHeads(tiny("BertModel").config, topics=4).eval(), {"input_ids": tokens()}
-    with pytest.raises(TypeError, match="several layers.*topic, mood"):
+    with pytest.raises(TypeError, match=r"several layers.*topic, mood"):
         tk.hf.convert(linear)
     with pytest.raises(ValueError, match="without calling its head"):
         tk.hf.convert(linear, head="mood")

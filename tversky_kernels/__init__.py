@@ -21,6 +21,7 @@ from tversky_kernels.functional import (
     topk,
 )
 from tversky_kernels.layers import TverskyProjection, TverskySimilarity
+from tversky_kernels.matching import from_linear
 from tversky_kernels.official import load_official
 from tversky_kernels.prepared import Prepared
 from tversky_kernels.storage import concat, load, save
@@ -40,6 +41,7 @@ __all__ = [
     "backend_for",
     "concat",
     "cross_entropy",
+    "from_linear",
     "health",
     "load",
     "load_official",

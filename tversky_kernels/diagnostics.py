@@ -84,7 +84,7 @@ class Health:
         lines.append(f"ties for the best target: {_share(self.ties):.1%} of the inputs")
         if self.paired.any():
             lines.append(
-                f"{_share(self.paired):.0%} of the features are in opposite pairs, as in a head made from a linear one: "
+                f"{_share(self.paired):.0%} of the features are in opposite pairs, as from_linear makes them: "
                 "their strengths tell objects apart, even where their sets do not"
             )
         return "\n".join(lines + ([f"problem: {problem}" for problem in self.problems] or ["no problem found"]))

@@ -74,7 +74,7 @@ def saved_class(recipe: dict[str, Any]) -> type[PreTrainedModel]:
     raise ValueError(f"the checkpoint is of {module}.{name}, which is not imported: pass that class as model_class=")
 
 
-def _subclasses(parent: type) -> Iterator[Any]:
+def _subclasses(parent: Any) -> Iterator[Any]:
     for child in parent.__subclasses__():
         yield child
         yield from _subclasses(child)

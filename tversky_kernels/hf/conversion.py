@@ -80,7 +80,7 @@ def convert(
         logger.info("%s is now a Tversky head of %d features: %s", path, layer.num_features, agreement)
 
     converted: Any = model
-    converted.__class__ = model_class(type(model))
+    converted.__class__ = model_class(converted.__class__)
     _own_config(converted).tversky = recipe
     converted._install(layers)
     converted._set_origin("")
@@ -114,8 +114,8 @@ def _ties(model: nn.Module, recipe: dict[str, Any], share_features: bool, tie_pr
 def _own_config(model: PreTrainedModel) -> Any:
     """Give the model a config of its own, since another model may have been built from the same object."""
     copies: dict[int, Any] = {}
-    own = copy.deepcopy(model.config, copies)
-    own.__class__ = config_class(type(own))
+    own: Any = copy.deepcopy(model.config, copies)
+    own.__class__ = config_class(own.__class__)
     for module in model.modules():
         if id(config := getattr(module, "config", None)) in copies:
             module.config = copies[id(config)]

@@ -48,7 +48,9 @@ def _find_head(model: PreTrainedModel) -> str:
 
 def _outer_layers(model: PreTrainedModel) -> dict[str, nn.Linear]:
     """The linear layers outside every backbone. A bare backbone has none."""
-    backbones = [module for module in model.modules() if isinstance(module, PreTrainedModel) and module is not model]
+    backbones: list[nn.Module] = [
+        module for module in model.modules() if isinstance(module, PreTrainedModel) and module is not model
+    ]
     if model.base_model is not model or (model.base_model_prefix and type(model).__name__.endswith("Model")):
         backbones.append(model.base_model)
     inner = {module for backbone in backbones for module in backbone.modules()}

@@ -62,7 +62,6 @@ def _is_present(parameter: Tensor) -> bool:
 class FusedCausalLM(ConvertedGenerator):
     backbone_name: str
     lm_head: TverskyProjection
-    loss_type: str | None
 
     def _install(self, layers: dict[str, nn.Module]) -> None:
         super()._install(layers)

@@ -31,7 +31,8 @@ def load(name_or_path: str | PathLike[str], *, model_class: type[PreTrainedModel
     if not saved:
         raise FileNotFoundError(f"{name} has no config.json")
     recipe = recipe_of(saved)
-    return classes.model_class(model_class or classes.saved_class(recipe)).from_pretrained(name, **kwargs)
+    base: Any = model_class or classes.saved_class(recipe)
+    return classes.model_class(base).from_pretrained(name, **kwargs)
 
 
 def _load_adapter(

@@ -68,12 +68,12 @@ class StoredPrototypes(Base):
 
     @staticmethod
     def _load_pretrained_model(
-        model: Any, state_dict: Any, checkpoint_files: Any, load_config: Any, **kwargs: Any
-    ) -> Any:  # type: ignore[override]
+        model: Any, state_dict: Any, checkpoint_files: Any, load_config: Any, expected_keys: Any = None
+    ) -> Any:
         ours = [WeightConverter(f"^{re.escape(name)}$", name, [_Unmark()]) for name in model._prototype_names()]
         load_config = dataclasses.replace(load_config, weight_mapping=[*(load_config.weight_mapping or []), *ours])
-        report, offloaded = super(StoredPrototypes, model)._load_pretrained_model(
-            model, state_dict, checkpoint_files, load_config, **kwargs
+        report, offloaded = super(StoredPrototypes, model)._load_pretrained_model(  # noqa: UP008  (static, so it has no self)
+            model, state_dict, checkpoint_files, load_config, expected_keys
         )
         # `save_pretrained` undoes the conversions on this list.
         model._weight_conversions = [step for step in model._weight_conversions if all(step is not o for o in ours)]

@@ -62,14 +62,14 @@ class TiedLayers(Base):
         return ties | {
             alias: source
             for alias, source in recorded.items()
-            if _resolve(self, alias).is_meta or _resolve(self, source).is_meta
+            if any(getattr(_resolve(self, name), "is_meta", False) for name in (alias, source))
         }
 
     def _check_ties(self) -> None:
         """PyTorch 2.11 gives each `fully_shard` group its own copy of a shared parameter, and says nothing."""
         for alias, source in self.config.tversky["ties"].items():
             one, other = _resolve(self, alias), _resolve(self, source)
-            if one is not other and (hasattr(one, "device_mesh") or hasattr(other, "device_mesh")):
+            if one is not other and one is not None and (hasattr(one, "device_mesh") or hasattr(other, "device_mesh")):
                 raise RuntimeError(
                     f"{alias} and {source} were one parameter, and sharding has made them two. Put their layers in one "
                     "fully_shard call. If you untied them yourself, call tie_weights() before you shard the model"
@@ -105,9 +105,9 @@ class TiedLayers(Base):
 
 
 def _resolve(module: Any, name: str) -> Any:
-    """By attribute, which the wrappers of PEFT, FSDP and the compiler pass on."""
+    """By attribute, which the wrappers of PEFT, FSDP and the compiler pass on. None if it has been removed."""
     for part in name.split("."):
-        module = getattr(module, part)
+        module = getattr(module, part, None)
     return module
 
 

@@ -102,7 +102,11 @@ def _fit(
 
     def new_layer(directions: int) -> TverskyProjection:
         size = FEATURES_PER_DIRECTION[keep] * directions if num_features is None else num_features
-        like = {"bias": linear.bias is not None, "device": linear.weight.device, "dtype": linear.weight.dtype}
+        like: dict[str, Any] = {
+            "bias": linear.bias is not None,
+            "device": linear.weight.device,
+            "dtype": linear.weight.dtype,
+        }
         return TverskyProjection(width, classes, size, **like | options)
 
     if classes <= width and weight.any() and (num_features is None or num_features >= 2 * classes):
