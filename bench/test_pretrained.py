@@ -20,9 +20,12 @@ from transformers import (
 )
 
 import tversky_kernels as tk
+from tversky_kernels.matching import Agreement
+from tversky_kernels.matching.linear import LARGE_ERROR
 
 PARAGRAPHS = list(dict.fromkeys("\n".join(topics.values()).split("\n\n")))
 WINDOWS, WINDOW = 16, 128
+LARGEST_GAP = 0.01  # in a class's probability
 # The dtype, whether there is calibration, and the largest change in perplexity.
 SETTINGS = {
     "calibrated": (torch.float32, True, 0.01),
@@ -51,7 +54,8 @@ def sentences(count):
 
 
 def perplexity(model, tokens):
-    return model(tokens, labels=tokens, skip_logits=True).loss.exp().item()
+    """From the logits, which both heads round to the model's dtype. The fused loss would not."""
+    return torch.stack([model(rows, labels=rows).loss for rows in tokens.split(4)]).mean().exp().item()
 
 
 def continuations(model, prompts):
@@ -73,45 +77,54 @@ def test_perplexity(name, setting):
     assert abs(after / before - 1) <= target
 
 
-def probability_gap(name, model, inputs):
-    before = model(**inputs)[0].softmax(-1)
-    gap = (tk.hf.convert(model)(**inputs)[0].softmax(-1) - before).abs().max().item()
-    print(f"\n{name}, K = {model.config.tversky['head']['num_features']}: probabilities within {gap:.2g}")
-    return gap
+def changes(name, model, inputs):
+    before = model(**inputs)[0].flatten(0, -2)
+    agreement = Agreement.of(tk.hf.convert(model)(**inputs)[0].flatten(0, -2), before, "logits")
+    print(f"\n{name}, K = {model.config.tversky['head']['num_features']}: {agreement}")
+    return agreement
 
 
-@pytest.mark.parametrize(
-    ("name", "auto_class", "target"),
-    [
-        ("distilbert/distilbert-base-uncased-finetuned-sst-2-english", AutoModelForSequenceClassification, 0.01),
-        ("distilbert/distilbert-base-cased-distilled-squad", AutoModelForQuestionAnswering, 0.01),
-        ("distilbert/distilbert-base-uncased", AutoModelForMaskedLM, 1.0),
-        ("google-t5/t5-small", AutoModelForSeq2SeqLM, 1.0),
-    ],
-)
-def test_text_probabilities(name, auto_class, target):
+def text_changes(name, auto_class):
     model, tokenizer = auto_class.from_pretrained(name), AutoTokenizer.from_pretrained(name)
     inputs = tokenizer(sentences(32), max_length=24, truncation=True, padding=True, return_tensors="pt")
     if model.config.is_encoder_decoder:
         inputs["decoder_input_ids"] = model.prepare_decoder_input_ids_from_labels(inputs.input_ids)
-    assert probability_gap(name, model, inputs) < target
+    return changes(name, model, inputs)
 
 
-@pytest.mark.parametrize(("name", "target"), [("microsoft/resnet-50", 0.01), ("google/vit-base-patch16-224", 1.0)])
-def test_image_probabilities(name, target):
+@pytest.mark.parametrize(
+    ("name", "auto_class"),
+    [
+        ("distilbert/distilbert-base-uncased-finetuned-sst-2-english", AutoModelForSequenceClassification),
+        ("distilbert/distilbert-base-cased-distilled-squad", AutoModelForQuestionAnswering),
+    ],
+)
+def test_probabilities_of_text_classes(name, auto_class):
+    assert text_changes(name, auto_class).probability_gap < LARGEST_GAP
+
+
+@pytest.mark.parametrize(
+    ("name", "auto_class"),
+    [("distilbert/distilbert-base-uncased", AutoModelForMaskedLM), ("google-t5/t5-small", AutoModelForSeq2SeqLM)],
+)
+def test_probabilities_of_tokens(name, auto_class):
+    """The error is below that at which `convert` warns, on text that it has not seen."""
+    assert text_changes(name, auto_class).error < LARGE_ERROR
+
+
+def test_probabilities_of_image_classes():
     photos = torch.from_numpy(np.stack(load_sample_images().images)).permute(0, 3, 1, 2) / 127.5 - 1
     crops = torch.cat([photos[..., top : top + 224, left : left + 224] for top in (0, 200) for left in (0, 200, 400)])
     pixels = torch.cat([crops, F.interpolate(photos, 224, mode="bilinear", antialias=True)])
+    name = "microsoft/resnet-50"
     model = AutoModelForImageClassification.from_pretrained(name)
-    assert probability_gap(name, model, {"pixel_values": pixels}) < target
+    assert changes(name, model, {"pixel_values": pixels}).probability_gap < LARGEST_GAP
 
 
 def test_time_to_convert(results):
     name = "openai-community/gpt2"
-    model, (calibration, _) = (
-        AutoModelForCausalLM.from_pretrained(name),
-        text_halves(AutoTokenizer.from_pretrained(name)),
-    )
+    model = AutoModelForCausalLM.from_pretrained(name)
+    calibration, _ = text_halves(AutoTokenizer.from_pretrained(name))
     for case, batches in {"no calibration": None, "2,048 tokens": [{"input_ids": calibration}]}.items():
         fresh, start = copy.deepcopy(model), time.perf_counter()
         tk.hf.convert(fresh, calibration=batches)

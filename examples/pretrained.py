@@ -24,14 +24,14 @@ import tversky_kernels as tk
 
 MODEL = "cross-encoder/ms-marco-MiniLM-L6-v2"
 CHOICES, BATCH, LONGEST, FEATURES = 4, 8, 24, 64
-FULL = {"steps": 60, "rates": (1e-5, 5e-5, 2.5e-4), "seeds": 3, "validation": 240, "test": 600}
+FULL = {"steps": 30, "rates": (1e-5, 5e-5, 2.5e-4), "seeds": 3, "validation": 120, "test": 400}
 QUICK = {"steps": 4, "rates": (5e-5,), "seeds": 1, "validation": 16, "test": 16}
 
 
 def read_splits(folder):
     """Training, validation and test questions: a noun and definitions, its own first. Sisters stay in one split."""
     sisters = defaultdict(list)
-    for line in (folder / "data.noun").read_text().splitlines():
+    for line in (folder / "data.noun").read_text(encoding="utf-8").splitlines():
         entry, _, gloss = line.partition(" | ")
         if not line.startswith(" ") and "@" in (fields := entry.split()):
             sisters[fields[fields.index("@") + 1]].append((fields[4].replace("_", " "), gloss.split(";")[0].strip()))

@@ -137,6 +137,16 @@ def test_options_reach_the_layer_and_the_linear_is_untouched():
     torch.testing.assert_close(linear.state_dict(), before, rtol=0, atol=0)
 
 
+def test_the_weights_alone_carry_the_match():
+    """Even with the largest offset. `Trainer` resumes from them, into a head that was matched on other inputs."""
+    linear, x = nn.Linear(WIDTH, 90), torch.randn(50, WIDTH)
+    linear.weight.data[:, 3] = 0
+    layer = tk.from_linear(linear)
+    other = tk.TverskyProjection(WIDTH, 90, layer.num_features, bias=True)
+    other.load_state_dict(dict(layer.state_dict()))
+    assert error(other, linear, x) < 2e-3
+
+
 def test_too_few_samples_are_not_trusted():
     with pytest.warns(UserWarning, match="does not match"):
         tk.from_linear(nn.Linear(WIDTH, 90), torch.randn(WIDTH - 4, WIDTH))

@@ -6,6 +6,8 @@ import pickle
 import socket
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
+from threading import Event
 
 import pytest
 import torch
@@ -13,6 +15,7 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
+from torch.nn.utils import prune
 
 import reference
 import tversky_kernels as tk
@@ -170,6 +173,46 @@ def test_generate_projects_once_a_call_and_is_never_stale(name, monkeypatch):
         assert all(isinstance(b, tk.Prepared) for b in seen)
         torch.testing.assert_close(torch.stack(output.logits, 1), model(output.sequences).logits[:, -5:-1].float())
         model.lm_head.weight.data.normal_()
+
+
+def assert_generates_from_the_logits_of_forward(model, prompt):
+    output = model.generate(input_ids=prompt, max_new_tokens=2, output_logits=True, return_dict_in_generate=True)
+    torch.testing.assert_close(torch.stack(output.logits, 1), model(output.sequences).logits[:, -3:-1])
+
+
+def test_overlapping_generate_calls_leave_no_trace():
+    """The first call starts, then the second; the first ends, then the second."""
+    model, x = converted(GPT2).eval(), tokens()
+    untouched, expected = copy.deepcopy(model), model.generate(x, max_new_tokens=2)
+
+    def generate(started, may_end):
+        def pause(_, scores):
+            started.set()
+            assert may_end.wait(60)
+            return scores
+
+        return model.generate(x, max_new_tokens=2, logits_processor=[pause])
+
+    first_started, second_started, first_ended = Event(), Event(), Event()
+    with ThreadPoolExecutor(2) as pool:
+        first = pool.submit(generate, first_started, second_started)
+        first.add_done_callback(lambda _: first_ended.set())
+        assert first_started.wait(60)
+        second = pool.submit(generate, second_started, first_ended)
+        assert torch.equal(first.result(), expected) and torch.equal(second.result(), expected)
+        for each in model, untouched:
+            each.lm_head.weight.data.neg_()
+        torch.testing.assert_close(pool.submit(model, x).result().logits, untouched(x).logits)
+    torch.testing.assert_close(*(gradients(each, each(x, labels=x).loss) for each in (model, untouched)))
+
+
+@pytest.mark.parametrize("pruned", ["weight", "features"])
+def test_generate_follows_a_pruning_hook(pruned):
+    model, x = converted(GPT2).eval(), tokens()
+    prune.l1_unstructured(model.lm_head, pruned, amount=0.5)
+    # As an optimizer's step does. The pruned tensor is stale until the hook next runs.
+    model.lm_head.get_parameter(f"{pruned}_orig").data.normal_(std=0.25)
+    assert_generates_from_the_logits_of_forward(model, x)
 
 
 @pytest.mark.parametrize("name", [*WITH_BLOCKS, *ENCODERS, "ViTForImageClassification"])

@@ -5,12 +5,21 @@ import json
 
 import pytest
 import torch
+import torch.nn.functional as F
 
 import tversky_kernels as tk
 
 peft = pytest.importorskip("peft")
 
-from tests.test_hf import EVERYTHING, GPT2, LLAMA, tiny, tokens, trainer_for  # noqa: E402
+from tests.test_hf import (  # noqa: E402
+    EVERYTHING,
+    GPT2,
+    LLAMA,
+    assert_generates_from_the_logits_of_forward,
+    tiny,
+    tokens,
+    trainer_for,
+)
 
 CLASSIFIER = "BertForSequenceClassification"
 # The model, the keywords of `convert`, and those of the adapter.
@@ -52,6 +61,15 @@ def test_an_adapter_reloads_and_merges(case, tmp_path):
     assert torch.equal(loaded(x).logits, expected)
     loaded.merge_and_unload().save_pretrained(tmp_path / "merged")
     torch.testing.assert_close(tk.hf.load(tmp_path / "merged")(x).logits, expected)
+
+
+@pytest.mark.parametrize("case", ["whole head", "prototypes"])
+def test_generate_and_the_fused_loss_follow_an_adapter_of_the_head(case):
+    name, conversion, adapter = CASES[case]
+    model, x = adapted(tk.hf.convert(tiny(name), **conversion), **adapter), tokens()
+    assert_generates_from_the_logits_of_forward(model, x)
+    expected = F.cross_entropy(model(x).logits[:, :-1].transpose(1, 2), x[:, 1:])
+    torch.testing.assert_close(model(x, labels=x).loss, expected)
 
 
 @pytest.mark.parametrize("case", ["blocks", "whole head"])

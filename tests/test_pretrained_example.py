@@ -20,6 +20,7 @@ def folder(tmp_path):
     transformers.BertTokenizer(vocab={word: i for i, word in enumerate(words)}).save_pretrained(tmp_path)
     sizes = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 16}
     config = transformers.BertConfig(vocab_size=len(words), num_labels=1, initializer_range=0.5, **sizes)
+    config.hidden_dropout_prob = config.attention_probs_dropout_prob = 0.0
     transformers.BertForSequenceClassification(config).save_pretrained(tmp_path)
     return tmp_path
 
@@ -33,6 +34,9 @@ def test_each_question_starts_with_its_own_definition(folder):
 
 
 def test_it_converts_trains_and_exports(folder, monkeypatch):
+    """Every split is the same eight questions, which ten steps can learn."""
+    splits = [pretrained.read_splits(folder)[0][: pretrained.BATCH]] * 3
+    monkeypatch.setattr(pretrained, "read_splits", lambda _: splits)
     monkeypatch.setitem(pretrained.QUICK, "rates", (1e-9, 1e-2))
     monkeypatch.setitem(pretrained.QUICK, "steps", 10)
     results = pretrained.main([str(folder), "--quick", "--model", str(folder), "--onnx", str(folder / "model.onnx")])

@@ -69,6 +69,11 @@ def has_hooks(module: torch.nn.Module) -> bool:
     return bool(getattr(module, "_forward_pre_hooks", True))
 
 
+def output_hooks(module: torch.nn.Module) -> float:
+    """How many hooks see the module's output."""
+    return len(module._forward_hooks) if hasattr(module, "_forward_hooks") else float("inf")
+
+
 def metadata_of(state: Any, prefix: str) -> dict[str, Any]:
     """Where a state dict keeps a module's version."""
     return getattr(state, "_metadata", {}).get(prefix.removesuffix("."), {})

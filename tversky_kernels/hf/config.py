@@ -36,7 +36,6 @@ def describe(layer: TverskyProjection) -> dict[str, Any]:
         **dict(zip(("theta", "alpha", "beta"), layer.starting_scalars, strict=True)),
         **layer.options(),
         "straight_through": layer.straight_through,
-        "signed": layer.signed,
     }
 
 

@@ -15,6 +15,7 @@ from transformers.modeling_outputs import CausalLMOutputWithCrossAttentions
 from transformers.modeling_utils import slice_logits_to_keep
 from transformers.utils import can_return_tuple
 
+from tversky_kernels.core.torch_private import output_hooks
 from tversky_kernels.hf.model import ConvertedModel
 from tversky_kernels.layers import TverskyProjection
 
@@ -75,7 +76,7 @@ class FusedCausalLM(ConvertedGenerator):
         if not skip_logits or labels is None or self.config.tversky["head_path"] != "lm_head":
             return False
         # A hook may read or change the logits. FSDP's only moves parameters.
-        hooks = len(self.lm_head._forward_hooks) - hasattr(self.lm_head, "unshard")
+        hooks = output_hooks(self.lm_head) - hasattr(self.lm_head, "unshard")
         return self.loss_function is ForCausalLMLoss and hooks <= 0
 
     @can_return_tuple

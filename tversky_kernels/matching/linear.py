@@ -169,7 +169,6 @@ def _fill(layer: TverskyProjection, start: Start, bias: Tensor | None, random: t
     layer.theta.fill_(start.theta)
     layer.alpha.fill_(start.alpha)
     layer.beta.zero_()
-    layer.scale = start.scale
     if layer.bias is not None and bias is not None:
         layer.bias.copy_(bias)
 

@@ -106,10 +106,10 @@ def _build(w: Tensor, bounds: Tensor, frame: Frame, multiple: int, keep: Keep, s
     # Midway between two powers of two, so that in 16 bits every prototype rounds to the same offset.
     offset = 1.5 * _power_of_two(multiple * typical / 1.5)
 
-    # Longer features are made up for by θ first, since a small scale would leave sums too large for float16.
-    length = max(scale**-0.5, multiple / LEVERAGE)
-    theta = _power_of_two(max(1 / (scale * length**2), len(spent) ** -0.5))
-    scale = min(scale, 2 / (theta * length**2))
+    # θ makes up for longer features, down to a size that a step of training does not swamp. The scale cannot:
+    # it is not among the weights, so a checkpoint would fit only a head that was matched on the same inputs.
+    wanted_length = max(scale**-0.5, multiple / LEVERAGE)
+    theta = _power_of_two(max(1 / (scale * wanted_length**2), len(spent) ** -0.5))
     length = (theta * scale) ** -0.5
     alpha = _power_of_two(theta * length * typical)
 

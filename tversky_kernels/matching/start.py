@@ -5,7 +5,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from tversky_kernels import backends, functional
+from tversky_kernels import functional
+from tversky_kernels.backends.choice import use_backend
 
 TRIAL_CLASSES = 1024
 
@@ -25,5 +26,5 @@ class Start(NamedTuple):
     def scores(self, x: Tensor, stored_as: torch.dtype) -> Tensor:
         """In x's dtype, once the parameters are rounded."""
         prototypes, features = (values.to(stored_as).to(x.dtype) for values in (self.prototypes, self.features))
-        with backends.use_backend("torch"):  # nothing is compiled for a few trials
+        with use_backend("torch"):  # nothing is compiled for a few trials
             return functional.similarity(x, prototypes, features, self.theta, self.alpha, 0.0, scale=self.scale)
