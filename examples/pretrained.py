@@ -24,7 +24,7 @@ import tversky_kernels as tk
 
 MODEL = "cross-encoder/ms-marco-MiniLM-L6-v2"
 CHOICES, BATCH, LONGEST, FEATURES = 4, 8, 24, 64
-FULL = {"steps": 30, "rates": (1e-5, 5e-5, 2.5e-4), "seeds": 3, "validation": 120, "test": 400}
+FULL = {"steps": 30, "rates": (1e-5, 5e-5, 2.5e-4), "seeds": 3, "validation": 96, "test": 320}
 QUICK = {"steps": 4, "rates": (5e-5,), "seeds": 1, "validation": 16, "test": 16}
 
 

@@ -11,7 +11,9 @@ from torch import Tensor
 
 from tversky_kernels.matching.start import Start
 
-STRENGTH = 0.5
+# α. A step in G moves the scores as α, and one in the prototypes as 1/α². At 0.5 an untrained head learned more
+# slowly than a fresh one, and ResNet-50's diverged at a rate of 1e-4.
+STRENGTH = 2.0
 # Rows that depend on each other would need infinite prototypes. Each such row is moved by this share of W instead.
 LEAST_SINGULAR_SHARE = 1e-3
 
