@@ -61,8 +61,10 @@ class _Counting(TorchDispatchMode):
         if op.namespace == "tversky_kernels":
             with self:
                 return op._op_dk(torch._C.DispatchKey.CompositeExplicitAutograd, *args, **kwargs)
-        # How many hits there are cannot be known.
-        out = args[0].new_empty((100, args[0].dim()), dtype=torch.int64) if name == "nonzero" else op(*args, **kwargs)
+        if name == "nonzero":  # how many hits there are cannot be known
+            out = args[0].new_empty((100, args[0].dim()), dtype=torch.int64)
+        else:  # PyTorch 2.11 has no meta kernel for a product with a wider result
+            out = kwargs["out"] if op._overloadname == "dtype_out" else op(*args, **kwargs)
         inputs, outputs = _tensors(args), _tensors(out)
         if op.is_view or not outputs or not outputs[0].is_meta:
             return out

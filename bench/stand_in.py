@@ -7,6 +7,7 @@ in a process of its own; it needs a C compiler.
 import ctypes
 import os
 import subprocess
+import warnings
 from pathlib import Path
 
 import torch
@@ -44,6 +45,8 @@ def install(folder: Path) -> ctypes.CDLL:
     subprocess.run(command, input=SOURCE, text=True, check=True)
     os.environ["TRITON_LIBCUDA_PATH"] = str(folder)
     library = ctypes.CDLL(str(path), ctypes.RTLD_GLOBAL)
+
+    warnings.filterwarnings("ignore", "CUDA initialization")  # a CUDA build of PyTorch finds this driver too
 
     import triton
     from triton.backends.nvidia.driver import CudaDriver
