@@ -21,6 +21,7 @@ import tversky_kernels as tk
 
 CLASSES = ["T-shirt", "trouser", "pullover", "dress", "coat", "sandal", "shirt", "sneaker", "bag", "ankle boot"]
 WIDTH, FEATURES, BATCH = 128, 256, 128
+READABLE_FEATURES = 32  # so few that a handful of them decide each prediction
 # Each head's label smoothing, chosen on the validation images.
 HEADS = {"nn.Linear": 0.0, "Tversky": 0.1, "Tversky, image prototypes": 0.0}
 
@@ -45,7 +46,10 @@ def build(name, x, y):
     if name == "Tversky":
         return nn.Sequential(encoder, tk.TverskyProjection(WIDTH, len(CLASSES), FEATURES))
     means = torch.stack([x[y == label].mean(0) for label in range(len(CLASSES))])
-    return tk.explain.PrototypeClassifier(encoder, tk.TverskySimilarity(WIDTH, FEATURES), means)
+    similarity = tk.TverskySimilarity(WIDTH, READABLE_FEATURES)
+    for scalar in (similarity.theta, similarity.alpha, similarity.beta):
+        scalar.requires_grad_(False)  # a free θ can fall to 0, and then what two images share counts for nothing
+    return tk.explain.PrototypeClassifier(encoder, similarity, means)
 
 
 def train(model, x, y, epochs, lr, name):
@@ -65,18 +69,19 @@ def accuracy(model, x, y):
     return (torch.cat([model(part).argmax(1) for part in x.split(500)]) == y).float().mean().item()
 
 
-def draw(model, image, label, folder):
+def draw(model, image, x, folder):
+    """The prototypes, and why `image` gets its class, with each feature's examples from the training images x."""
     folder.mkdir(parents=True, exist_ok=True)
     tk.explain.plot_prototypes(model.prototypes, CLASSES).savefig(folder / "fashion_prototypes.png", dpi=90)
 
-    picture, bars = pyplot.figure(figsize=(9, 5), layout="constrained").subfigures(1, 2, width_ratios=(1, 4))
+    picture, bars = pyplot.figure(figsize=(11, 7), layout="constrained").subfigures(1, 2, width_ratios=(1, 6))
     best, second = model(image[None])[0].topk(2).indices.tolist()
     images = torch.stack([image, *model.prototypes[[best, second]]])
-    names = [f"input: {CLASSES[label]}", f"{CLASSES[best]} prototype", f"{CLASSES[second]} prototype"]
+    names = ["input", f"{CLASSES[best]}\nprototype", f"{CLASSES[second]}\nprototype"]
     tk.explain.plot_prototypes(images, names, columns=1, figure=picture)
-    for ax, prototype, question in zip(bars.subplots(2, sharex=True), (best, second), ("Why", "Why not"), strict=True):
-        shares = model.explain(image[None], prototype)[0]
-        tk.explain.plot_shares(shares, top=8, title=f"{question} {CLASSES[prototype]}?", ax=ax)
+    examples = tk.explain.top_examples(model.similarity, map(model.encoder, x.split(500)), k=6)
+    shares = model.explain(image[None], best, versus=second)[0]
+    tk.explain.plot_shares(shares, top=8, class_names=CLASSES, examples=examples, data=x, ax=bars.add_subplot())
     pyplot.savefig(folder / "fashion_prediction.png", dpi=90)
 
 
@@ -105,7 +110,7 @@ def main(argv=None):
             model = train(build(name, x, y), x, y, epochs=3, lr=args.lr, name=name)
             runs.append(100 * accuracy(model, held_out_x, held_out_y))
         print(f"{name:26} {np.mean(runs):.2f} ± {np.std(runs):.2f}%   ({', '.join(f'{run:.2f}' for run in runs)})")
-    draw(model, held_out_x[0], held_out_y[0], args.figures)
+    draw(model, held_out_x[0], x, args.figures)
     return results
 
 

@@ -10,6 +10,7 @@ from reference import continuous as reference
 PER_FEATURE = list(
     itertools.product(("product", "min", "max", "mean", "gmean", "softmin"), ("ignorematch", "subtractmatch"))
 )
+MODELS = [{}, {"normalize": True}, {"model": "ratio"}, {"model": "ratio", "signed": True, "smoothing": 1.0}]
 A, B = torch.tensor([1.0, 3, 5, 0, 0]), torch.tensor([2.0, 1, 0, 4, 0])
 
 
@@ -57,11 +58,7 @@ def test_each_share_is_the_reference_score_of_that_feature_alone(intersection, d
         torch.testing.assert_close(shares.b_only[:, k], layer.scale * 0.25 * b_only)
 
 
-@pytest.mark.parametrize(
-    "options",
-    [{}, {"normalize": True}, {"model": "ratio"}, {"model": "ratio", "signed": True, "smoothing": 1.0}],
-    ids=str,
-)
+@pytest.mark.parametrize("options", MODELS, ids=str)
 def test_shares_give_back_the_highest_output(options):
     layer, x = head(**options), torch.randn(2, 7, 6, dtype=torch.float64)
     shares, (best, index) = tk.explain.prediction(layer, x), layer(x).detach().max(-1)
@@ -75,6 +72,58 @@ def test_one_input_against_several_prototypes():
     layer, x = head(), torch.randn(6, dtype=torch.float64)
     torch.testing.assert_close(tk.explain.prediction(layer, x, torch.arange(5)).output, layer(x).detach())
     torch.testing.assert_close(tk.explain.prediction(layer, x).output, layer(x).detach().max())
+
+
+def two_classes(first, second, **options):
+    layer = tk.TverskyProjection(5, 2, 5, theta=2, alpha=1, beta=0.5, scale=1, **options)
+    nn.init.eye_(layer.features)
+    layer.weight.data = torch.stack([first, second])
+    return layer
+
+
+def test_gap_shares_of_the_worked_example():
+    shares = tk.explain.prediction(two_classes(A, B), A, versus=1)
+    assert shares.common.tolist() == [2 - 4, 18 - 6, 50, 0, 0]
+    assert shares.a_only.tolist() == [0, 0, 5, 0, 0]
+    assert shares.b_only.tolist() == [0, 0, 0, 2, 0]
+    assert (shares.prototype, shares.versus, shares.output) == (0, 1, 67)
+
+
+@pytest.mark.parametrize("options", MODELS, ids=str)
+def test_gap_shares_sum_to_the_gap_and_change_sign_with_it(options):
+    layer, x = head(**options), torch.randn(7, 6, dtype=torch.float64)
+    values, indices = layer(x).detach().topk(2)
+    shares = tk.explain.prediction(layer, x, versus=indices[:, 1])
+    torch.testing.assert_close(shares.total.sum(-1) + shares.bias, values[:, 0] - values[:, 1])
+    torch.testing.assert_close(shares[3].output, values[3, 0] - values[3, 1])
+    torch.testing.assert_close(
+        tk.explain.prediction(layer, x, indices[:, 1], versus=indices[:, 0]).total, -shares.total
+    )
+
+
+def test_a_ratios_gap_is_shared_by_distinctive_features_too():
+    extra = torch.tensor([0.0, 0, 0, 4, 0])
+    shares = tk.explain.prediction(two_classes(A, A + extra, model="ratio"), A, 0, versus=1)
+    assert not shares.common.any()
+    torch.testing.assert_close(shares.b_only, torch.tensor([0, 0, 0, 1 - 70 / 72, 0]))
+
+
+def test_a_gap_to_a_ratio_with_no_denominator():
+    layer = two_classes(A, -A, model="ratio")
+    nn.init.zeros_(layer.alpha)
+    assert tk.explain.prediction(layer, A, 1, versus=0).output == pytest.approx(-1)
+    assert not tk.explain.prediction(layer, -A, 1, versus=0).total.any()
+
+
+def test_one_class_versus_several():
+    layer, x = head(), torch.randn(6, dtype=torch.float64)
+    shares = tk.explain.prediction(layer, x, 2, versus=torch.arange(5))
+    torch.testing.assert_close(shares.output, (layer(x)[2] - layer(x)).detach())
+    assert (shares[4].prototype, shares[4].versus) == (2, 4)
+    with pytest.raises(IndexError, match="versus must be from 0 to 4"):
+        tk.explain.prediction(layer, x, versus=-1)
+    with pytest.raises(ValueError, match="must broadcast"):
+        tk.explain.prediction(layer, x, torch.arange(2), versus=torch.arange(3))
 
 
 def test_low_precision_shares_are_float32():

@@ -1,12 +1,15 @@
 import subprocess
 import sys
 
+import pandas
 import pytest
 import torch
 from matplotlib import pyplot
+from PIL import Image
+from torch.utils.data import TensorDataset
 
 import tversky_kernels as tk
-from tests.test_explain import A, B, on_coordinates
+from tests.test_explain import A, B, head, on_coordinates
 
 # The first is not valid mathematics, so drawing it as such raises. A legend would drop the last.
 AWKWARD = [r"$\nonsense{$", "$5 to $6", "_private"]
@@ -30,12 +33,88 @@ def drawn_as_typed(figure):
     return {text.get_text() for text in figure.findobj(pyplot.Text) if not text.get_parse_math()}
 
 
-def test_bars_are_the_largest_shares(shares):
-    ax = tk.explain.plot_shares(shares, top=3)
-    assert [label.get_text() for label in ax.get_yticklabels()] == ["feature 1", "feature 2", "feature 0"]
-    assert [[bar.get_width() for bar in bars] for bars in ax.containers] == [[6, 0, 4], [0, -5, 0], [0, 0, 0]]
+def rows_of(ax):
+    return [label.get_text() for label in ax.get_yticklabels()]
+
+
+def test_bars_are_the_largest_shares_and_then_the_rest(shares):
+    ax = tk.explain.plot_shares(shares, top=2)
+    assert rows_of(ax) == ["feature 1", "feature 2", "the other 3"]
+    assert [[bar.get_width() for bar in bars] for bars in ax.containers] == [[6, 0, 4], [0, -5, 0], [0, 0, -2]]
     legend = [text.get_text() for text in ax.get_legend().get_texts()]
     assert legend == ["common: +10", "only in input: -5", "only in prototype: -2"]
+
+
+@pytest.mark.parametrize(("versus", "model"), [(None, "contrast"), (1, "contrast"), (1, "ratio")])
+def test_the_bars_add_up_to_the_output(versus, model):
+    shares = tk.explain.prediction(head(model=model), torch.randn(6, dtype=torch.float64), 0, versus=versus)
+    ax = tk.explain.plot_shares(shares, top=3)
+    assert rows_of(ax)[3:] == ["the other 16", "bias"]
+    assert sum(bar.get_width() for bars in ax.containers for bar in bars) == pytest.approx(shares.output)
+
+
+def test_the_title_names_the_classes():
+    layer, x = tk.TverskyProjection(5, 3, 8), A
+    one, gap = tk.explain.prediction(layer, x, 2), tk.explain.prediction(layer, x, 0, versus=1)
+    assert tk.explain.plot_shares(one).get_title() == "Why class 2?"
+    ax = tk.explain.plot_shares(gap, class_names=AWKWARD)
+    assert f"Why {AWKWARD[0]}, and not {AWKWARD[1]}?" in drawn_as_typed(ax.figure)
+    assert ax.get_xlabel().endswith(f"← for {AWKWARD[1]}   |   for {AWKWARD[0]} →")
+    with pytest.raises(ValueError, match="class_names has 2 entries"):
+        tk.explain.plot_shares(one, class_names=AWKWARD[:2])
+
+
+@pytest.fixture
+def examples():
+    """Feature 1 has rows 2 and 0, and feature 2 has row 1 alone."""
+    x = torch.tensor([[0.0, 1, 0, 0, 0], [0, -1, 1, 0, 0], [0, 2, -1, 0, 0]])
+    return tk.explain.top_examples(on_coordinates(5), [x], k=4)
+
+
+@pytest.mark.parametrize("data", [AWKWARD, pandas.Series(AWKWARD, index=[2, 0, 1])], ids=["list", "Series"])
+def test_texts_that_have_a_feature_stand_beside_its_bar(shares, examples, data):
+    ax = tk.explain.plot_shares(shares, top=2, examples=examples, data=data)
+    assert {f"{AWKWARD[2]} · {AWKWARD[0]}", AWKWARD[1]} <= drawn_as_typed(ax.figure)
+    assert [text.get_position()[1] for text in ax.texts if text.get_text() == AWKWARD[1]] == [1]
+
+
+def test_long_texts_stay_in_the_picture(shares, examples):
+    ax = tk.explain.plot_shares(shares, top=2, examples=examples, data=["word " * 500, "x" * 500, "two\nlines " * 99])
+    ax.figure.canvas.draw()
+    assert all(ax.figure.bbox.contains(*text.get_window_extent().max) for text in ax.texts)
+
+
+@pytest.mark.parametrize(
+    "held",
+    [
+        lambda images: images,
+        lambda images: images.permute(0, 2, 3, 1).numpy(),
+        lambda images: TensorDataset(images, torch.zeros(3)),
+        lambda images: [Image.fromarray(image.permute(1, 2, 0).numpy()) for image in images],
+    ],
+    ids=["tensor", "channels last", "labelled", "PIL"],
+)
+def test_images_that_have_a_feature_stand_beside_its_bar(shares, examples, held):
+    images = torch.randint(2, (3, 3, 4, 6), dtype=torch.uint8)
+    ax = tk.explain.plot_shares(shares, top=2, examples=examples, data=held(images))
+    ax.figure.canvas.draw()
+    for inset, image, row in zip(ax.child_axes, images[[2, 0, 1]], (0, 0, 1), strict=True):
+        assert (inset.images[0].get_array() == image.permute(1, 2, 0).numpy()).all()
+        assert inset.bbox.y0 < ax.transData.transform((0, row))[1] < inset.bbox.y1
+        assert ax.bbox.x1 < inset.bbox.x0 < inset.bbox.x1 < ax.figure.bbox.x1
+
+
+def test_examples_that_do_not_fit_are_named(shares, examples):
+    for options, message in [
+        ({"examples": examples}, "go together"),
+        ({"examples": examples, "data": AWKWARD[:2]}, "only 2 rows"),
+        ({"examples": tk.TopK(*(part[:4] for part in examples)), "data": AWKWARD}, "same layer"),
+        ({"examples": examples, "data": torch.rand(3, 784)}, "an image in data"),
+        ({"examples": examples, "data": [{"text": "a"}] * 3}, "texts or images; got dict"),
+    ]:
+        with pytest.raises((TypeError, ValueError), match=message):
+            tk.explain.plot_shares(shares, **options)
+    assert not pyplot.get_fignums()
 
 
 def test_labels_are_drawn_as_typed(shares):
