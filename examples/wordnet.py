@@ -101,20 +101,29 @@ def fit(layer, embed, pairs, steps, weights, encoder=None):
     return layer
 
 
+def share_above_zero(gaps):
+    return (1 + gaps.sign().mean().item()) / 2  # a tie counts half
+
+
 def direction_accuracy(layer, x, pairs):
     a, b = x[pairs.rows.T]
-    return (1 + (layer.paired(a, b) - layer.paired(b, a)).sign().mean().item()) / 2  # a tie counts half
+    return share_above_zero(layer.paired(a, b) - layer.paired(b, a))
+
+
+def hit_rates(queries, found, pairs):
+    """How often a right hypernym is first, and in the top 10, among the terms found. The query itself is skipped."""
+    right = set(map(tuple, pairs.rows.tolist()))
+    ranked = zip(queries.tolist(), found.tolist(), strict=True)
+    hits = torch.tensor([[(query, b) in right for b in row if b != query][:TOP] for query, row in ranked])
+    return hits[:, 0].float().mean().item(), hits.any(1).float().mean().item()
 
 
 @torch.no_grad()
 def evaluate(layer, x, pairs):
-    """Direction accuracy; and how often a right hypernym is first, and in the top 10, among all of the split's."""
+    """Direction accuracy, and the hit rates among all of the split's hypernyms."""
     queries, candidates = pairs.rows[:, 0].unique(), pairs.rows[:, 1].unique()
     found = candidates[layer.topk(x[queries], x[candidates], TOP + 1).indices]
-    right = set(map(tuple, pairs.rows.tolist()))
-    ranked = zip(queries.tolist(), found.tolist(), strict=True)
-    hits = torch.tensor([[(query, b) in right for b in row if b != query][:TOP] for query, row in ranked])
-    return direction_accuracy(layer, x, pairs), hits[:, 0].float().mean().item(), hits.any(1).float().mean().item()
+    return direction_accuracy(layer, x, pairs), *hit_rates(queries, found, pairs)
 
 
 def logistic_regression(x, train, validation_x, validation):
@@ -170,31 +179,42 @@ def compare(pretrained, train, validation, held_out, seeds, length):
         yield "end to end", "Tversky, retrieval", evaluate(layer, *embed(tune(layer, RETRIEVAL), held_out), held_out)
 
 
-def main(argv=None):
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+def parser(doc):
+    parser = argparse.ArgumentParser(description=doc.splitlines()[0])
     parser.add_argument("folder", type=Path, help="the folder that holds WordNet's data.noun")
     parser.add_argument("--encoder", default=ENCODER, help="a model's name or folder")
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--bfloat16", action="store_true", help="run the encoder in it, on a CPU that is fast at it")
     parser.add_argument("--validate", action="store_true", help="report on the validation pairs, to tune settings")
     parser.add_argument("--quick", action="store_true", help="one seed and a tenth of the steps")
+    return parser
+
+
+def parse(parser, argv):
+    """The arguments, with `length` to scale the steps by; and the pairs to train, validate and report on."""
     args = parser.parse_args(argv)
     if not (args.folder / "data.noun").is_file():
         parser.error(f"{args.folder} has no data.noun")
-    seeds, length = (1, 0.1) if args.quick else (args.seeds, 1)
-
+    args.seeds, args.length = (1, 0.1) if args.quick else (args.seeds, 1)
     train, validation, test = read_splits(args.folder)
-    held_out, encoder = validation if args.validate else test, Encoder(args.encoder, args.bfloat16)
-    results = defaultdict(list)
-    for stage, name, figures in compare(encoder, train, validation, held_out, seeds, length):
-        results[stage, name].append(figures)
+    return args, (train, validation, validation if args.validate else test)
 
+
+def report(results, train, held_out):
     hypernyms = len(held_out.rows[:, 1].unique())
     print(f"{len(train.rows)} pairs to train, {len(held_out.rows)} held out with {hypernyms} hypernyms")
     print(f"{'':32}{'direction':>13}{'top 1':>13}{f'top {TOP}':>13}")
     for (stage, name), runs in results.items():
         figures = (f"{column.mean():7.1f} ± {column.std(correction=0):.1f}" for column in 100 * torch.tensor(runs).T)
         print(f"{stage:12}{name:20}", *figures, sep="")
+
+
+def main(argv=None):
+    args, (train, validation, held_out) = parse(parser(__doc__), argv)
+    encoder, results = Encoder(args.encoder, args.bfloat16), defaultdict(list)
+    for stage, name, figures in compare(encoder, train, validation, held_out, args.seeds, args.length):
+        results[stage, name].append(figures)
+    report(results, train, held_out)
     return results
 
 

@@ -6,10 +6,10 @@ import struct
 import pytest
 import torch
 from matplotlib import image, pyplot
-from transformers import BertConfig, BertModel, BertTokenizer
 
 import tversky_kernels as tk
-from examples import digits, fashion_mnist, wordnet, xor
+from examples import digits, fashion_mnist, sentence_encoder, wordnet, xor
+from tests.test_sbert import save_encoder
 
 
 @pytest.fixture(autouse=True)
@@ -99,12 +99,7 @@ def test_wordnet_splits_share_no_term(taxonomy):
 
 
 def test_wordnet(taxonomy):
-    words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "kind", "sort", *map(str, range(90))]
-    BertTokenizer(vocab={word: i for i, word in enumerate(words)}).save_pretrained(taxonomy / "encoder")
-    config = BertConfig(
-        vocab_size=len(words), hidden_size=32, num_hidden_layers=1, num_attention_heads=2, intermediate_size=32
-    )
-    BertModel(config).save_pretrained(taxonomy / "encoder")
+    save_encoder(taxonomy / "encoder")
     results = wordnet.main([str(taxonomy), "--quick", "--encoder", str(taxonomy / "encoder")])
     for stage in ("frozen", "end to end"):
         assert results[stage, "cosine"][0][0] == 0.5
@@ -112,7 +107,34 @@ def test_wordnet(taxonomy):
         assert results[stage, "Tversky"][0][0] > 0.9
 
 
-@pytest.mark.parametrize("example", [fashion_mnist, wordnet])
+def test_sentence_encoder(taxonomy, monkeypatch):
+    save_encoder(taxonomy / "encoder")
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)  # model cards look their base model up
+    # An encoder that starts from nothing takes larger steps.
+    for name, value in {"FEATURES": 64, "STEPS": 200, "BATCH": 32, "LEARNING_RATE": 0.01}.items():
+        monkeypatch.setattr(sentence_encoder, name, value)
+    folders = ["--encoder", str(taxonomy / "encoder"), "--models", str(taxonomy / "models")]
+    results = sentence_encoder.main([str(taxonomy), "--quick", "--losses", "corrected", *folders])
+    assert results["corrected", "cosine"][0][0] == 0.5
+    for ((_, top_1, _),) in results.values():
+        assert top_1 > 0.8  # by chance, 1 in 18
+    assert results["corrected", "Tversky"][0][0] != 0.5
+
+
+def test_the_corrected_loss_is_least_at_the_true_log_probabilities():
+    """Three queries in four have document 0. The plain loss would rather score both documents alike."""
+    documents, slopes = torch.tensor([0, 0, 0, 1]), {}
+    log_counts = torch.tensor([3.0, 1.0]).log().requires_grad_()
+    for name, loss in sentence_encoder.LOSSES.items():
+        embeddings = [torch.ones(4, 1), log_counts[documents, None]]
+        value = loss(None, 1, sentence_encoder.dot_score).compute_loss_from_embeddings(
+            embeddings, log_counts.detach()[documents]
+        )
+        slopes[name] = torch.autograd.grad(value, log_counts)[0][0].item()
+    assert slopes == pytest.approx({"corrected": 0, "plain": 0.15}, abs=1e-6)
+
+
+@pytest.mark.parametrize("example", [fashion_mnist, sentence_encoder, wordnet])
 def test_a_folder_without_the_data_is_named(example, tmp_path, capsys):
     with pytest.raises(SystemExit):
         example.main([str(tmp_path)])

@@ -1,0 +1,61 @@
+"""A layer's vectors in FAISS, against `topk`: recall and speed on MiniLM's embeddings of WordNet's nouns."""
+
+import statistics
+from functools import partial
+from pathlib import Path
+
+import pytest
+import torch
+
+import tversky_kernels as tk
+from bench.race import seconds
+
+WORDNET = Path("/usr/share/wordnet")
+TARGETS, QUERIES, FEATURES, TOP, LINKS = 20_000, 1_000, 256, 10, 32
+
+
+def embeddings():
+    if not WORDNET.exists():
+        pytest.skip("needs Debian's wordnet-base")
+    from examples import wordnet
+
+    encoder, (train, validation, _) = wordnet.Encoder(wordnet.ENCODER, bfloat16=False), wordnet.read_splits(WORDNET)
+    return [
+        encoder([pairs.terms[i] for i in torch.randperm(len(pairs.terms))[:count]])
+        for pairs, count in ((validation, QUERIES), (train, TARGETS))
+    ]
+
+
+@torch.no_grad()
+def test_indexes(results):
+    faiss = pytest.importorskip("faiss")
+    faiss.omp_set_num_threads(torch.get_num_threads())
+    torch.manual_seed(0)
+    a, b = embeddings()
+    layer = tk.TverskySimilarity(a.shape[1], FEATURES)
+    prepared, targets = layer.prepare(b), layer.target_vectors(b).numpy()
+    exact = layer.topk(a, prepared, TOP)
+
+    def record(name, search):
+        _, found = search()
+        recall = (exact.indices[:, :, None] == torch.as_tensor(found)[:, None]).any(2).float().mean().item()
+        each = statistics.median(seconds(search) for _ in range(3)) / QUERIES
+        figures = {"recall, %": 100 * recall, "µs a query": 1e6 * each}
+        results(f"Vector indexes: top {TOP}, {QUERIES:,} × {TARGETS:,}, K = {FEATURES}", name, {"figures": figures})
+        print(f"\n{name}: {figures}")
+
+    def search(index):
+        return index.search(layer.query_vectors(a).numpy(), TOP)
+
+    raw, flat = faiss.IndexFlatIP(b.shape[1]), faiss.IndexFlatIP(targets.shape[1])
+    graph = faiss.IndexHNSWFlat(targets.shape[1], LINKS, faiss.METRIC_INNER_PRODUCT)
+    for index, rows in ((raw, b.numpy()), (flat, targets), (graph, targets)):
+        index.add(rows)
+    torch.testing.assert_close(torch.from_numpy(search(flat)[0]), exact.values)
+
+    record("`topk`, prepared", partial(layer.topk, a, prepared, TOP))
+    record("flat index of the embeddings themselves", partial(raw.search, a.numpy(), TOP))
+    record("flat index", partial(search, flat))
+    for breadth in (16, 64, 256):
+        graph.hnsw.efSearch = breadth
+        record(f"HNSW, `efSearch` {breadth}", partial(search, graph))
