@@ -19,7 +19,7 @@ def embeddings():
         pytest.skip("needs Debian's wordnet-base")
     from examples import wordnet
 
-    encoder, (train, validation, _) = wordnet.Encoder(wordnet.ENCODER, bfloat16=False), wordnet.read_splits(WORDNET)
+    encoder, (train, validation, _) = wordnet.Encoder(wordnet.ENCODER, bfloat16=True), wordnet.read_splits(WORDNET)
     return [
         encoder([pairs.terms[i] for i in torch.randperm(len(pairs.terms))[:count]])
         for pairs, count in ((validation, QUERIES), (train, TARGETS))
@@ -48,14 +48,15 @@ def test_indexes(results):
         return index.search(layer.query_vectors(a).numpy(), TOP)
 
     raw, flat = faiss.IndexFlatIP(b.shape[1]), faiss.IndexFlatIP(targets.shape[1])
-    graph = faiss.IndexHNSWFlat(targets.shape[1], LINKS, faiss.METRIC_INNER_PRODUCT)
-    for index, rows in ((raw, b.numpy()), (flat, targets), (graph, targets)):
+    graph, centred = (faiss.IndexHNSWFlat(targets.shape[1], LINKS, faiss.METRIC_INNER_PRODUCT) for _ in range(2))
+    for index, rows in ((raw, b.numpy()), (flat, targets), (graph, targets), (centred, targets - targets.mean(0))):
         index.add(rows)
     torch.testing.assert_close(torch.from_numpy(search(flat)[0]), exact.values)
 
     record("`topk`, prepared", partial(layer.topk, a, prepared, TOP))
     record("flat index of the embeddings themselves", partial(raw.search, a.numpy(), TOP))
     record("flat index", partial(search, flat))
-    for breadth in (16, 64, 256):
-        graph.hnsw.efSearch = breadth
-        record(f"HNSW, `efSearch` {breadth}", partial(search, graph))
+    for name, index, breadths in (("HNSW", graph, [64]), ("HNSW, centred", centred, [16, 64, 256])):
+        for breadth in breadths:
+            index.hnsw.efSearch = breadth
+            record(f"{name}, `efSearch` {breadth}", partial(search, index))

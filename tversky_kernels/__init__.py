@@ -58,7 +58,7 @@ __all__ = [
 ]
 
 # Imported on first use, and left out of `__all__`, so that nothing needs an extra before it is asked for.
-_SUBPACKAGES = ("binary", "explain", "hf")
+_SUBPACKAGES = ("binary", "explain", "hf", "sbert")
 
 
 def __getattr__(name: str) -> ModuleType:

@@ -116,6 +116,7 @@ def _stack(ax: "Axes", bars: Tensor, bias: float) -> list[Any]:
     ax.axvline(0, color="black", linewidth=0.8)
     ax.use_sticky_edges = False
     ax.margins(x=0.15)
+    ax.locator_params("x", nbins=6)
     ax.spines[["top", "right"]].set_visible(False)
     return stacks
 
@@ -164,7 +165,7 @@ def _show_items(ax: "Axes", items: list[list[Any]]) -> None:
     """Beside each bar, and measured in inches so that the layout can make room."""
     from matplotlib.transforms import ScaledTranslation, blended_transform_factory
 
-    inches = ax.figure.dpi_scale_trans + ScaledTranslation(1, 0, ax.transAxes)
+    inches = ax.figure.dpi_scale_trans + ScaledTranslation(1, 0, ax.transAxes)  # type: ignore[arg-type]
     beside, gap = blended_transform_factory(inches, ax.transData), 0.1
     ax.annotate("examples with most of the feature", (1, 1), (72 * gap, 2), "axes fraction", "offset points")
     for row, row_items in enumerate(items):

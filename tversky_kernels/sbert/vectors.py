@@ -33,8 +33,8 @@ class TverskyVectors(Module):
                 "the arguments' router_mapping"
             )
         vectors = self.layer.query_vectors if task == "query" else self.layer.target_vectors
-        # A new dict, so that a loss which runs its features twice does not convert them twice.
-        return features | {"sentence_embedding": vectors(features["sentence_embedding"])}
+        features["sentence_embedding"] = vectors(features["sentence_embedding"])
+        return features
 
     def get_embedding_dimension(self) -> int:
         return self.width
