@@ -1,4 +1,4 @@
-"""A layer's vectors in FAISS, against `topk`: recall and speed on MiniLM's embeddings of WordNet's nouns."""
+"""Serving fixed targets: FAISS against `topk` on MiniLM's embeddings of WordNet's nouns, and opening stored ones."""
 
 import statistics
 from functools import partial
@@ -12,6 +12,7 @@ from bench.race import seconds
 
 WORDNET = Path("/usr/share/wordnet")
 TARGETS, QUERIES, FEATURES, TOP, LINKS = 20_000, 1_000, 256, 10, 32
+STORED, STORED_FEATURES, OPENING_SECONDS = 1_000_000, 128, 0.05
 
 
 def embeddings():
@@ -19,7 +20,7 @@ def embeddings():
         pytest.skip("needs Debian's wordnet-base")
     from examples import wordnet
 
-    encoder, (train, validation, _) = wordnet.Encoder(wordnet.ENCODER, bfloat16=True), wordnet.read_splits(WORDNET)
+    encoder, (train, validation, _) = wordnet.Encoder(wordnet.ENCODER, bfloat16=False), wordnet.read_splits(WORDNET)
     return [
         encoder([pairs.terms[i] for i in torch.randperm(len(pairs.terms))[:count]])
         for pairs, count in ((validation, QUERIES), (train, TARGETS))
@@ -60,3 +61,20 @@ def test_indexes(results):
         for breadth in breadths:
             index.hnsw.efSearch = breadth
             record(f"{name}, `efSearch` {breadth}", partial(search, index))
+
+
+def test_opening_stored_targets(results, tmp_path):
+    """The file was just written, so it is in the system's cache."""
+    torch.manual_seed(0)
+    layer, a, path = tk.TverskySimilarity(16, STORED_FEATURES), torch.randn(1, 16), tmp_path / "targets.safetensors"
+    prepared = layer.prepare(torch.randn(STORED, 16))
+    tk.save(prepared, path)
+    torch.testing.assert_close(layer.topk(a, tk.load(path), TOP), layer.topk(a, prepared, TOP))
+
+    calls = {"open": partial(tk.load, path), "open and search": lambda: layer.topk(a, tk.load(path), TOP)}
+    figures = {f"ms to {name}": 1e3 * statistics.median(seconds(call) for _ in range(5)) for name, call in calls.items()}
+    figures["MiB"] = path.stat().st_size / 2**20
+    path.unlink()
+    results("Stored targets", f"{STORED:,} prepared, K = {STORED_FEATURES}", {"figures": figures})
+    print(f"\n{figures}")
+    assert figures["ms to open"] < 1e3 * OPENING_SECONDS

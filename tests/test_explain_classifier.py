@@ -73,11 +73,19 @@ def test_released_models_keep_their_logits_through_every_later_save(released, ki
 
 def test_new_models_keep_their_logits(released):
     model, x = classifier("ratio"), released["x"]
-    others = classifier("ratio"), classifier("ratio", scale=2), released["ratio"]["model"]
+    others = classifier("ratio"), classifier("ratio", scale=16), released["ratio"]["model"]
     for other in others:
         other.load_state_dict(reloaded(model.state_dict()))
     for other in (*others, reloaded(model), copy.deepcopy(model)):
         torch.testing.assert_close(other(x), model(x))
+
+
+def test_a_named_scale_is_never_replaced():
+    model, state = classifier("ratio", scale=2), classifier("ratio").state_dict()
+    with pytest.raises(RuntimeError, match=r"scale=16\.0 \(here 2\.0\)"):
+        model.load_state_dict(state)
+    model.load_state_dict(dict(state))
+    assert model.scale == 2 and torch.equal(model.prototypes, state["prototypes"])
 
 
 def test_a_state_dict_with_no_metadata_needs_its_scale_named(released, recwarn):

@@ -157,14 +157,14 @@ def test_the_evaluators_rank_by_the_layer(model):
     assert evaluation.TripletEvaluator(*map(list, zip(*triplets, strict=True)))(model)["dot_accuracy"] == 1
 
 
-@pytest.mark.parametrize("safe", [True, False])
-def test_save_keeps_the_layer_and_its_options(original, safe, tmp_path):
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_save_keeps_the_layer_and_its_options(original, dtype, tmp_path):
     model = tk.sbert.convert(original, 19, intersection="gmean", normalize=True, scale=3, straight_through=False)
     model[-1].layer.beta.data += 1
-    model.save(str(tmp_path / "saved"), safe_serialization=safe)
+    model.to(dtype).save(str(tmp_path / "saved"))
     loaded = SentenceTransformer(str(tmp_path / "saved"), device="cpu", trust_remote_code=True, local_files_only=True)
     assert torch.equal(served_scores(loaded), served_scores(model))
-    assert repr(loaded[-1].layer) == repr(model[-1].layer)
+    assert repr(loaded[-1]) == repr(model[-1]) and "gmean" in repr(loaded)
     assert "encode_query" in (tmp_path / "saved" / "README.md").read_text(encoding="utf-8")
     # Saved models import this name.
     modules = json.loads((tmp_path / "saved" / "modules.json").read_text())
@@ -180,13 +180,26 @@ def test_a_model_never_loads_without_its_layer(model, tmp_path):
         load()
     with pytest.raises(ValueError, match="truncate_dim"):
         load(trust_remote_code=True, truncate_dim=8)
-    config = tmp_path / "saved" / "2_TverskyVectors" / "config.json"
-    config.write_text(json.dumps(json.loads(config.read_text()) | {"format_version": 2}))
-    with pytest.raises(ValueError, match=r"version 2.*Upgrade"):
+    file = tmp_path / "saved" / "2_TverskyVectors" / "layer.safetensors"
+    file.write_bytes(file.read_bytes()[:-1])
+    with pytest.raises(ValueError, match="cut short"):
         load(trust_remote_code=True)
-    config.unlink()
-    with pytest.raises(FileNotFoundError, match=r"config\.json"):
+    file.unlink()
+    with pytest.raises(FileNotFoundError, match=r"layer\.safetensors"):
         load(trust_remote_code=True)
+
+
+def test_a_reloaded_model_trains_and_saves_over_its_own_folder(model, tmp_path):
+    def load():
+        return SentenceTransformer(str(tmp_path / "saved"), device="cpu", trust_remote_code=True, local_files_only=True)
+
+    model.save(str(tmp_path / "saved"))
+    trained = load()
+    trainer_of(trained, "margin MSE", tmp_path, learning_rate=0.01).train()
+    assert not torch.equal(trained[-1].layer.features, model[-1].layer.features)
+    assert torch.equal(served_scores(load()), served_scores(model))
+    trained.save(str(tmp_path / "saved"))
+    assert torch.equal(served_scores(load()), served_scores(trained))
 
 
 @pytest.mark.parametrize("intersection", ["product", "mean", "gmean"])

@@ -30,6 +30,7 @@ if TYPE_CHECKING:
     from tversky_kernels import binary as binary
     from tversky_kernels import explain as explain
     from tversky_kernels import hf as hf
+    from tversky_kernels import sbert as sbert
 
 __version__ = "0.1.0"
 __all__ = [

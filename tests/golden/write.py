@@ -34,6 +34,17 @@ def save_program(program, path):
     torch.export.save(program, path)
 
 
+def write_classifiers(path):
+    torch.manual_seed(0)
+    stored = {"x": torch.randn(5, 4)}
+    kinds = {"ratio": {"model": "ratio"}, "scaled ratio": {"model": "ratio", "scale": 16}, "contrast": {}}
+    for kind, options in kinds.items():
+        layer = tk.TverskySimilarity(6, 19, **options)
+        model = tk.explain.PrototypeClassifier(nn.Linear(4, 6), layer, torch.randn(3, 4))
+        stored[kind] = {"model": model, "state": model.state_dict(), "logits": model(stored["x"]).detach()}
+    torch.save(stored, path)
+
+
 def main(folder):
     torch.manual_seed(0)
     x, b, target = torch.randint(-4, 5, (5, 6)) / 4, torch.randint(-4, 5, (7, 6)) / 4, torch.tensor([0, 6, -100, 3, 1])
@@ -60,6 +71,7 @@ def main(folder):
         inputs = {"x": x, "b": b, "target": target, "vectors": vectors, "tokens": tokens}
         outputs = {"head": head(x), "compare": compare(x, b), "program": every_op(x, target)}
         torch.save(inputs | outputs | {"converted": model(tokens).logits}, folder / "expected.pt")
+    write_classifiers(folder / "classifiers.pt")
 
 
 if __name__ == "__main__":

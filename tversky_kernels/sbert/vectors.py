@@ -1,13 +1,15 @@
 """The last module of a converted model. Saved models name this file and its class."""
 
+from pathlib import Path
 from typing import Any, Self
 
 import torch
 from sentence_transformers.base.modules import Module
 
+from tversky_kernels import storage
 from tversky_kernels.layers import TverskySimilarity
 
-FORMAT_VERSION = 1
+LAYER_FILE = "layer.safetensors"
 HUB_OPTIONS = "subfolder", "token", "cache_folder", "revision", "local_files_only"
 
 
@@ -48,25 +50,16 @@ class TverskyVectors(Module):
         model.similarity_fn_name = "dot"
         model.model_card_data.ir_model = True
 
-    def get_config_dict(self) -> dict[str, Any]:
-        names = "in_features", "num_features", "straight_through"
-        layer = {name: getattr(self.layer, name) for name in names} | self.layer.options()
-        return {"format_version": FORMAT_VERSION, "layer": layer}
-
-    def save(self, output_path: str, *args: Any, safe_serialization: bool = True, **kwargs: Any) -> None:
-        self.save_config(output_path)
-        self.save_torch_weights(output_path, safe_serialization=safe_serialization)
+    def save(self, output_path: str, *args: Any, **kwargs: Any) -> None:
+        storage.save(self.layer, Path(output_path) / LAYER_FILE)
 
     @classmethod
     def load(cls, model_name_or_path: str, *args: Any, **kwargs: Any) -> Self:
         hub = {name: kwargs[name] for name in HUB_OPTIONS if name in kwargs}
-        config = cls.load_config(model_name_or_path, **hub)
-        if not config:
-            raise FileNotFoundError(f"{model_name_or_path} is incomplete: its Tversky layer has no config.json")
-        if config["format_version"] > FORMAT_VERSION:
-            raise ValueError(
-                f"{model_name_or_path} has a Tversky layer of format version {config['format_version']}, and this "
-                f"release reads up to {FORMAT_VERSION}. Upgrade tversky-kernels"
-            )
-        module = cls(TverskySimilarity(**config["layer"]))
-        return cls.load_torch_weights(model_name_or_path, model=module, **hub)
+        path = cls.load_file_path(model_name_or_path, LAYER_FILE, **hub)
+        if path is None:
+            raise FileNotFoundError(f"{model_name_or_path} is incomplete: its Tversky module has no {LAYER_FILE}")
+        return cls(storage.load(path))
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({self.layer})"
