@@ -74,14 +74,14 @@ def draw(model, image, x, folder):
     folder.mkdir(parents=True, exist_ok=True)
     tk.explain.plot_prototypes(model.prototypes, CLASSES).savefig(folder / "fashion_prototypes.png", dpi=90)
 
-    picture, bars = pyplot.figure(figsize=(11, 7), layout="constrained").subfigures(1, 2, width_ratios=(1, 6))
+    picture, bars = pyplot.figure(figsize=(11, 6.4), layout="constrained").subfigures(1, 2, width_ratios=(1, 6))
     best, second = model(image[None])[0].topk(2).indices.tolist()
     images = torch.stack([image, *model.prototypes[[best, second]]])
     names = ["input", f"{CLASSES[best]}\nprototype", f"{CLASSES[second]}\nprototype"]
     tk.explain.plot_prototypes(images, names, columns=1, figure=picture)
     examples = tk.explain.top_examples(model.similarity, map(model.encoder, x.split(500)), k=6)
     shares = model.explain(image[None], best, versus=second)[0]
-    tk.explain.plot_shares(shares, top=8, class_names=CLASSES, examples=examples, data=x, ax=bars.add_subplot())
+    tk.explain.plot_shares(shares, top=7, class_names=CLASSES, examples=examples, data=x, ax=bars.add_subplot())
     pyplot.savefig(folder / "fashion_prediction.png", dpi=90)
 
 

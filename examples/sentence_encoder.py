@@ -20,8 +20,9 @@ from sentence_transformers.util import dot_score
 import tversky_kernels as tk
 from examples import wordnet
 
-FEATURES, STEPS, BATCH = 1536, 100, 128
-LEARNING_RATE, LAYER_LEARNING_RATE, SCALE = 2e-4, 5e-4, 30
+FEATURES, STEPS, BATCH = 1536, 60, 64
+LEARNING_RATE, LAYER_LEARNING_RATE = 2e-4, 5e-4
+SCALES = {"cosine": 20, "Tversky": 30}  # from scores to logits, chosen on the validation pairs
 
 
 class CorrectedLoss(MultipleNegativesRankingLoss):
@@ -45,7 +46,7 @@ def build(encoder, similarity):
     return tk.sbert.convert(model, FEATURES) if similarity == "Tversky" else model
 
 
-def train(model, pairs, loss, folder, *, steps, seed, bfloat16):
+def train(model, loss, pairs, folder, *, steps, seed, bfloat16):
     hyponyms, hypernyms = np.array(pairs.terms)[pairs.rows.T]
     counts = pairs.rows[:, 1].bincount()[pairs.rows[:, 1]]
     data = Dataset.from_dict({"hyponym": hyponyms, "hypernym": hypernyms, "label": counts.log()})
@@ -63,17 +64,14 @@ def train(model, pairs, loss, folder, *, steps, seed, bfloat16):
         seed=seed,
         save_strategy="no",
     )
-    # The cosine model's embeddings have unit length, so the dot product serves both.
-    SentenceTransformerTrainer(model, arguments, data, loss=loss(model, SCALE, dot_score)).train()
+    SentenceTransformerTrainer(model, arguments, data, loss=loss).train()
     model.save(str(folder))
 
 
 def evaluate(model, pairs):
     """The measures of examples/wordnet.py, with the hypernyms served from a FAISS index."""
-    queries, documents = (
-        model.encode_query(pairs.terms, batch_size=128),
-        model.encode_document(pairs.terms, batch_size=128),
-    )
+    queries = model.encode_query(pairs.terms, batch_size=128)
+    documents = model.encode_document(pairs.terms, batch_size=128)
     asked, candidates = pairs.rows[:, 0].unique(), pairs.rows[:, 1].unique()
     index = faiss.IndexFlatIP(model.get_embedding_dimension())
     index.add(documents[candidates])
@@ -90,12 +88,14 @@ def main(argv=None):
     args, (training, _, held_out) = wordnet.parse(parser, argv)
     steps = round(STEPS * args.length)
 
-    results = {(loss, similarity): [] for loss in args.losses for similarity in ("cosine", "Tversky")}
+    results = {(loss, similarity): [] for loss in args.losses for similarity in SCALES}
     for (loss, similarity), runs in results.items():
         for seed in range(args.seeds):
             torch.manual_seed(seed)
             model, folder = build(args.encoder, similarity), args.models / f"{similarity}-{loss}-{seed}"
-            train(model, training, LOSSES[loss], folder, steps=steps, seed=seed, bfloat16=args.bfloat16)
+            # The cosine model's embeddings have unit length, so the dot product serves both.
+            objective = LOSSES[loss](model, SCALES[similarity], dot_score)
+            train(model, objective, training, folder, steps=steps, seed=seed, bfloat16=args.bfloat16)
             runs.append(evaluate(SentenceTransformer(str(folder), trust_remote_code=True), held_out))
     wordnet.report(results, training, held_out)
     return results

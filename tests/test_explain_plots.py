@@ -39,7 +39,7 @@ def rows_of(ax):
 
 def test_bars_are_the_largest_shares_and_then_the_rest(shares):
     ax = tk.explain.plot_shares(shares, top=2)
-    assert rows_of(ax) == ["feature 1", "feature 2", "the other 3"]
+    assert rows_of(ax) == ["feature 1", "feature 2", "3 other features"]
     assert [[bar.get_width() for bar in bars] for bars in ax.containers] == [[6, 0, 4], [0, -5, 0], [0, 0, -2]]
     legend = [text.get_text() for text in ax.get_legend().get_texts()]
     assert legend == ["common: +10", "only in input: -5", "only in prototype: -2"]
@@ -49,7 +49,7 @@ def test_bars_are_the_largest_shares_and_then_the_rest(shares):
 def test_the_bars_add_up_to_the_output(versus, model):
     shares = tk.explain.prediction(head(model=model), torch.randn(6, dtype=torch.float64), 0, versus=versus)
     ax = tk.explain.plot_shares(shares, top=3)
-    assert rows_of(ax)[3:] == ["the other 16", "bias"]
+    assert rows_of(ax)[3:] == ["16 other features", "bias"]
     assert sum(bar.get_width() for bars in ax.containers for bar in bars) == pytest.approx(shares.output)
 
 

@@ -49,7 +49,7 @@ def plot_shares(
     bars, labels = parts[:, shown], [feature_names[feature] for feature in shown]
     if len(others):
         bars = torch.cat([bars, parts[:, others].sum(1, keepdim=True)], 1)
-        labels.append(f"the other {len(others)}" if len(others) > 1 else feature_names[int(others)])
+        labels.append(f"{len(others)} other features" if len(others) > 1 else feature_names[int(others)])
     if bias := float(shares.bias) if shares.additive else 0.0:
         labels.append("bias")
     chosen, rival = (_class_name(index, class_names) for index in (shares.prototype, shares.versus))
@@ -89,7 +89,8 @@ def _captions(
         kinds = "common", f"only in {a}", f"only in {b}"
         return "" if chosen is None else f"Why {chosen}?", f"share of {whole} (output {output})", kinds
     kinds = f"in {a}, and stronger in one {b}", f"in {a}, and missing from one {b}", f"not in {a}, but in a {b}"
-    return f"Why {chosen}, and not {rival}?", f"share of the gap of {output}\n← for {rival}   |   for {chosen} →", kinds
+    axis = f"share of the gap between their scores ({output})\n← for {rival}        for {chosen} →"
+    return f"Why {chosen}, and not {rival}?", axis, kinds
 
 
 def _axes(rows: int, items: list[list[Any]]) -> "Axes":
@@ -112,7 +113,8 @@ def _stack(ax: "Axes", bars: Tensor, bias: float) -> list[Any]:
         ax.barh(len(rows), bias, height=0.6, color=BIAS_COLOUR)
         ends.append((bias, max(bias, 0)))
     for row, (total, end) in enumerate(ends):
-        ax.annotate(f"{total:+.3g}", (end, row), (3, 0), textcoords="offset points", va="center", fontsize="small")
+        label = ax.annotate(f"{total:+.3g}", (end, row), (3, 0), textcoords="offset points", va="center", size="small")
+        label.set_bbox({"color": ax.get_facecolor(), "pad": 1})
     ax.axvline(0, color="black", linewidth=0.8)
     ax.use_sticky_edges = False
     ax.margins(x=0.15)
@@ -168,6 +170,8 @@ def _show_items(ax: "Axes", items: list[list[Any]]) -> None:
     inches = ax.figure.dpi_scale_trans + ScaledTranslation(1, 0, ax.transAxes)  # type: ignore[arg-type]
     beside, gap = blended_transform_factory(inches, ax.transData), 0.1
     ax.annotate("examples with most of the feature", (1, 1), (72 * gap, 2), "axes fraction", "offset points")
+    ax.grid(axis="y", color="0.9")  # leads the eye from a bar to its examples
+    ax.set_axisbelow(True)
     for row, row_items in enumerate(items):
         if row_items and isinstance(row_items[0], str):
             ax.text(gap, row, _lines(row_items), transform=beside, va="center", fontsize="small", **AS_TYPED)
