@@ -59,7 +59,7 @@ def test_the_title_names_the_classes():
     assert tk.explain.plot_shares(one).get_title() == "Why class 2?"
     ax = tk.explain.plot_shares(gap, class_names=AWKWARD)
     assert f"Why {AWKWARD[0]}, and not {AWKWARD[1]}?" in drawn_as_typed(ax.figure)
-    assert ax.get_xlabel().endswith(f"← for {AWKWARD[1]}   |   for {AWKWARD[0]} →")
+    assert ax.get_xlabel().endswith(f"← for {AWKWARD[1]}        for {AWKWARD[0]} →")
     with pytest.raises(ValueError, match="class_names has 2 entries"):
         tk.explain.plot_shares(one, class_names=AWKWARD[:2])
 

@@ -15,7 +15,7 @@ from transformers import BertConfig, BertModel, BertTokenizer
 
 import tversky_kernels as tk
 
-QUERIES, POSITIVES, NEGATIVES = ([form.format(i) for i in range(8)] for form in ("sort {}", "kind {}", "kind 1{} 80"))
+QUERIES, POSITIVES, NEGATIVES = ([form.format(i) for i in range(8)] for form in ("sort {}", "kind {}", "1{} 80 81"))
 COLUMNS = {"query": QUERIES, "positive": POSITIVES, "negative": NEGATIVES}
 ROUTES = {"query": "query", "positive": "document", "negative": "document"}
 MARGINS = torch.linspace(0, 1, 8)
@@ -159,7 +159,7 @@ def test_the_evaluators_rank_by_the_layer(model):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_save_keeps_the_layer_and_its_options(original, dtype, tmp_path):
-    model = tk.sbert.convert(original, 19, intersection="gmean", normalize=True, scale=3, straight_through=False)
+    model = tk.sbert.convert(original, 19, intersection="gmean", normalize=True, scale=2.5, straight_through=False)
     model[-1].layer.beta.data += 1
     model.to(dtype).save(str(tmp_path / "saved"))
     loaded = SentenceTransformer(str(tmp_path / "saved"), device="cpu", trust_remote_code=True, local_files_only=True)

@@ -26,7 +26,7 @@ def convert(model: SentenceTransformer, /, num_features: int, **layer_options: A
     placement: dict[str, Any] = {"device": model.device, "dtype": model.dtype}
     layer = TverskySimilarity(width, num_features, **placement | layer_options)
     if "init" not in layer_options:
-        layer.features.detach().copy_(_opposed_bases(num_features, width))
+        layer.features.detach().copy_(opposed_bases(num_features, width))
     vectors = TverskyVectors(layer)
     # This checks the model, so it comes first: a refused one stays as it was.
     vectors.on_model_ready(model)
@@ -36,7 +36,7 @@ def convert(model: SentenceTransformer, /, num_features: int, **layer_options: A
     return model
 
 
-def _opposed_bases(count: int, width: int) -> Tensor:
+def opposed_bases(count: int, width: int) -> Tensor:
     """Rows [count, width]. Independent draws weigh directions unevenly, which blurs a pretrained model's ranking."""
     bases = [nn.init.orthogonal_(torch.empty(min(count, width), width)) for _ in range(0, count, 2 * width)]
     return torch.cat([sign * basis for basis in bases for sign in (1, -1)])[:count]
