@@ -72,7 +72,9 @@ def test_opening_stored_targets(results, tmp_path):
     torch.testing.assert_close(layer.topk(a, tk.load(path), TOP), layer.topk(a, prepared, TOP))
 
     calls = {"open": partial(tk.load, path), "open and search": lambda: layer.topk(a, tk.load(path), TOP)}
-    figures = {f"ms to {name}": 1e3 * statistics.median(seconds(call) for _ in range(5)) for name, call in calls.items()}
+    figures = {
+        f"ms to {name}": 1e3 * statistics.median(seconds(call) for _ in range(5)) for name, call in calls.items()
+    }
     figures["MiB"] = path.stat().st_size / 2**20
     path.unlink()
     results("Stored targets", f"{STORED:,} prepared, K = {STORED_FEATURES}", {"figures": figures})
