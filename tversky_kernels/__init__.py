@@ -32,7 +32,7 @@ if TYPE_CHECKING:
     from tversky_kernels import hf as hf
     from tversky_kernels import sbert as sbert
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "Measures",
     "Prepared",
