@@ -72,6 +72,7 @@ DIFFERENCES: dict[str, Callable[[Pair], Tensor]] = {
     "ignorematch": ignorematch,
     "subtractmatch": lambda p: p.over_shared(lambda a, b: a - torch.minimum(a, b)) + p.gate,
     "pooled_subtractmatch": lambda p: ignorematch(p) + torch.relu(p.u - p.v),
+    "excess": lambda p: (p.a - torch.minimum(p.a, p.b)).sum(-1),
 }
 
 MODELS = ("contrast", "ratio")

@@ -22,7 +22,7 @@ COMMON = {
     "pooled_gmean": 3.464102,
     "pooled_softmin": 2.686738,
 }
-DISTINCT = {"ignorematch": (5, 4), "subtractmatch": (2, 1), "pooled_subtractmatch": (6, 4)}
+DISTINCT = {"ignorematch": (5, 4), "subtractmatch": (2, 1), "pooled_subtractmatch": (6, 4), "excess": (7, 5)}
 kinds = pytest.mark.parametrize("options", KINDS, ids=label)
 
 
@@ -62,6 +62,11 @@ def test_straight_through(path, intersection):
     assert_agrees("similarity", inputs, straight_through=True, **options)
     through, exact = (differentiate(tk.similarity, inputs, straight_through=on, **options) for on in (True, False))
     assert torch.equal(through[0], exact[0]) and not torch.allclose(through[1], exact[1])
+
+
+def test_straight_through_leaves_excess_exact(path):
+    """It does not depend on membership, so the slopes of its two parts cancel."""
+    assert_agrees("similarity", problem(n=5, m=4), straight_through=True, difference="excess")
 
 
 @kinds

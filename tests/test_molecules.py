@@ -1,6 +1,7 @@
 import pytest
 import torch
 
+import tversky_kernels as tk
 from reference.continuous import best
 from tversky_kernels import binary
 
@@ -26,6 +27,19 @@ def test_agrees_with_rdkit(backend, molecules, alpha, beta):
     )
     hits = binary.search(library[:8], library, 0.4, model="ratio", **options)
     assert torch.equal(torch.stack(hits[:2], 1), (expected >= 0.4 - 1e-12).nonzero())
+
+
+@pytest.mark.parametrize(("alpha", "beta"), [(1, 1), (0.9, 0.1)])
+def test_excess_agrees_with_rdkit_on_counts(backend, molecules, alpha, beta):
+    prints = [example.MORGAN.GetCountFingerprint(molecule) for molecule in molecules[:12]]
+    expected = [DataStructs.BulkTverskySimilarity(query, prints, alpha, beta) for query in prints[:4]]
+    counts = torch.tensor([counted.ToList() for counted in prints], dtype=torch.float64)
+    counts = counts[:, counts.any(0)]
+    got = tk.similarity(
+        counts[:4], counts, None, 1, alpha, beta, intersection="min", difference="excess", model="ratio"
+    )
+    assert counts.max() > 1
+    torch.testing.assert_close(got, torch.tensor(expected, dtype=torch.float64))
 
 
 def test_rdkit_bytes_load_as_they_are(molecules):

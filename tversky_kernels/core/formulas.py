@@ -29,7 +29,7 @@ divide, exp, log, minimum, relu, sqrt, where = _PRIMITIVES
 RAW, STRENGTH, ROOT, PRESENT, ABSENT, FOLDED_SHARED, FOLDED_ALONE, LEAST, SOFT_LEAST = range(9)
 # Intersections, differences and models. CORE is an intersection that needs no more than its own sum.
 CORE, MIN, MAX, MEAN, POOLED_MIN, POOLED_MAX, POOLED_GMEAN, POOLED_SOFTMIN = range(8)
-IGNOREMATCH, SUBTRACTMATCH, POOLED_SUBTRACTMATCH = range(3)
+IGNOREMATCH, SUBTRACTMATCH, POOLED_SUBTRACTMATCH, EXCESS = range(4)
 CONTRAST, RATIO, UNSIGNED_RATIO, MEASURES, FOLDED = range(5)
 SUMS = "core", "least", "a_shared", "b_shared", "a_alone", "b_alone"
 
@@ -172,6 +172,8 @@ def measure(sums: Values, intersection: Code, difference: Code) -> Values:
         a_only, b_only = hide_rounding(a_shared - least), hide_rounding(b_shared - least)
     elif difference == POOLED_SUBTRACTMATCH:
         a_only, b_only = a_alone + relu(a_shared - b_shared), b_alone + relu(b_shared - a_shared)
+    elif difference == EXCESS:
+        a_only, b_only = a_alone + hide_rounding(a_shared - least), b_alone + hide_rounding(b_shared - least)
     else:
         a_only, b_only = unknown(core, difference), core
 
@@ -222,7 +224,7 @@ def measure_backward(grads: Values, sums: Values, intersection: Code, difference
     elif intersection != CORE:
         common = unknown(common, intersection)
 
-    if difference == SUBTRACTMATCH:
+    if difference == SUBTRACTMATCH or difference == EXCESS:
         least, a_shared, b_shared = least - a_only - b_only, a_shared + a_only, b_shared + b_only
     elif difference == POOLED_SUBTRACTMATCH:
         by_gap = where(u > v, a_only, 0.0) - where(v > u, b_only, 0.0)

@@ -7,7 +7,7 @@ from typing import Literal, NamedTuple, TypedDict, get_args
 Intersection = Literal[
     "product", "min", "max", "mean", "gmean", "softmin", "pooled_min", "pooled_max", "pooled_gmean", "pooled_softmin"
 ]
-Difference = Literal["ignorematch", "subtractmatch", "pooled_subtractmatch"]
+Difference = Literal["ignorematch", "subtractmatch", "pooled_subtractmatch", "excess"]
 Model = Literal["contrast", "ratio"]
 
 

@@ -52,6 +52,7 @@ DIFFERENCES = {
     "ignorematch": (f.IGNOREMATCH, {A_ALONE, B_ALONE}),
     "subtractmatch": (f.SUBTRACTMATCH, {MINIMA, A_SHARED, B_SHARED}),
     "pooled_subtractmatch": (f.POOLED_SUBTRACTMATCH, {A_SHARED, B_SHARED, A_ALONE, B_ALONE}),
+    "excess": (f.EXCESS, {MINIMA, A_SHARED, B_SHARED, A_ALONE, B_ALONE}),
 }
 MODELS = {"contrast": f.CONTRAST, "ratio": f.RATIO}
 NO_PLANE = -1
