@@ -6,7 +6,6 @@ python examples/molecule_search.py "CC(=O)Oc1ccccc1C(=O)O"
 import argparse
 from pathlib import Path
 
-import numpy as np
 from rdkit import Chem, RDConfig, RDLogger
 from rdkit.Chem import rdFingerprintGenerator
 
@@ -21,10 +20,6 @@ def nci_molecules():
     return [molecule for line in lines if (molecule := Chem.MolFromSmiles(line.split()[0]))]
 
 
-def fingerprints(molecules):
-    return np.stack([MORGAN.GetFingerprintAsNumPy(molecule) for molecule in molecules])
-
-
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("smiles", nargs="?", default="CC(=O)Oc1ccccc1C(=O)O", help="the query (default: aspirin)")
@@ -33,13 +28,17 @@ def main():
         parser.error(f"{smiles!r} is not a valid SMILES string")
 
     molecules = nci_molecules()
-    library, query = tk.binary.pack(fingerprints(molecules)), fingerprints([molecule])[0]
-    for title, alpha, beta in ("Most alike (Tanimoto)", 1.0, 1.0), ("Containing most of the query", 0.95, 0.05):
+    library = tk.binary.pack(MORGAN.GetFingerprints(molecules), ids=map(Chem.MolToSmiles, molecules))
+    for title, model in (
+        ("Most alike (Tanimoto)", {"model": "tanimoto"}),
+        ("Containing most of the query", {"model": "ratio", "alpha": 0.95, "beta": 0.05}),
+    ):
         print(title)
-        for score, index in zip(*tk.binary.topk(query, library, 5, 1.0, alpha, beta, model="ratio"), strict=True):
-            print(f"  {score:.3f}  {Chem.MolToSmiles(molecules[index])}")
-    hits = tk.binary.search(library, library, 0.9, 1.0, 1.0, 1.0, model="ratio")
-    print(f"{(hits.rows < hits.columns).sum()} pairs among {len(library)} molecules have a Tanimoto of 0.9 or more")
+        scores, indices = tk.binary.topk(MORGAN.GetFingerprint(molecule), library, 5, **model)
+        for score, name in zip(scores, library.ids[indices], strict=True):
+            print(f"  {score:.3f}  {name}")
+    pairs = len(tk.binary.neighbors(library, 0.9, model="tanimoto").rows) // 2
+    print(f"{pairs} pairs among {len(library)} molecules have a Tanimoto of 0.9 or more")
 
 
 if __name__ == "__main__":

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from reference.continuous import Scalar, score
+from reference.continuous import Scalar, best, score
 
 
 def similarity(
@@ -25,4 +25,21 @@ def similarity(
 
 def hits(scores: Tensor, threshold: float) -> tuple[Tensor, Tensor, Tensor]:
     rows, columns = (scores.float() >= torch.tensor(threshold, dtype=torch.float32)).nonzero(as_tuple=True)
+    return rows, columns, scores[rows, columns]
+
+
+def topk(scores: Tensor, k: int, allowed: Tensor) -> tuple[Tensor, Tensor]:
+    """The best of the pairs that are allowed, then −inf and −1."""
+    values, indices = best(scores.float().masked_fill(~allowed, -torch.inf), k)
+    return values, indices.masked_fill(~allowed.gather(1, indices), -1)
+
+
+def neighbors(scores: Tensor, threshold: float | None, k: int | None) -> tuple[Tensor, Tensor, Tensor]:
+    allowed = ~torch.eye(len(scores), dtype=torch.bool, device=scores.device)
+    if threshold is not None:
+        allowed &= scores.float() >= torch.tensor(threshold, dtype=torch.float32)
+    if k is not None:
+        places = best(scores.float().masked_fill(~allowed, -torch.inf), len(scores))[1].argsort(1)
+        allowed &= places < k
+    rows, columns = allowed.nonzero(as_tuple=True)
     return rows, columns, scores[rows, columns]

@@ -43,6 +43,6 @@ def test_the_self_check_passes(capsys):
 
 
 def test_the_self_check_notices_a_wrong_kernel(monkeypatch, capsys):
-    monkeypatch.setattr(CpuEngine, "topk", lambda self, whole, k: (torch.zeros(len(whole.u), k),) * 2)
+    monkeypatch.setattr(CpuEngine, "topk", lambda self, whole, k, wanted: (torch.zeros(len(whole.u), k),) * 2)
     assert self_check.main(["--device", "cpu"]) == 1
     assert capsys.readouterr().out.count("WRONG") == 1

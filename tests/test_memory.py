@@ -45,7 +45,7 @@ def test_searches_never_hold_the_scores(device, block):
     (a, b, features), bits = problem(500, 8, 8, 20_000, torch.float32)[:3], tk.binary.pack(torch.rand(20_000, 64) < 0.5)
     for search in (
         lambda: tk.topk(a, b, features, 3),
-        lambda: tk.binary.topk(bits[:500], bits, 3),
-        lambda: tk.binary.search(bits[:500], bits, 25),
+        lambda: tk.binary.topk(bits[:500], bits, 3, model="contrast"),
+        lambda: tk.binary.search(bits[:500], bits, 25, model="contrast"),
     ):
         assert peak_bytes(search, device) < 4 * 500 * 20_000 / 4

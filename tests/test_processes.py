@@ -135,6 +135,6 @@ every = torch.arange(-(2**15), 2**15).short().view(torch.float16)
 finite, factors = every[every.isfinite()].abs()[:, None], torch.tensor([[1], [0.7], [3]]).half()
 assert torch.equal(tk.similarity(finite, factors, None, 1, 0, 0), (finite.float() * factors.T).half())
 assert_accurate(problem(dtype=torch.float16))
-print(tk.binary.topk([1, 1, 0], [[1, 0, 0], [1, 1, 0]], 1).indices.item())
+print(tk.binary.topk([1, 1, 0], [[1, 0, 0], [1, 1, 0]] * 600, 1, model="tanimoto").indices.item())
 """
     assert python(CHECK + code, NUMBA_CPU_NAME="generic") == "1\n"

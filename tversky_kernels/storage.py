@@ -7,14 +7,18 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, TypeVar
 
-from tversky_kernels.core.bits import Bits
+from tversky_kernels.binary.running import indexed
+from tversky_kernels.core.bits import Bits, SparseBits
+from tversky_kernels.core.room import aligning, mapped
 from tversky_kernels.core.stored import Stored
 from tversky_kernels.layers import TverskyProjection, TverskySimilarity
 from tversky_kernels.prepared import Prepared
 
 FORMAT_VERSION = 1
 ENTRY = "tversky_kernels"
-KINDS: dict[str, Any] = {kind.__name__: kind for kind in (TverskyProjection, TverskySimilarity, Prepared, Bits)}
+KINDS: dict[str, Any] = {
+    kind.__name__: kind for kind in (TverskyProjection, TverskySimilarity, Prepared, Bits, SparseBits)
+}
 Rows = TypeVar("Rows", Prepared, Bits)
 
 
@@ -24,14 +28,15 @@ def save(thing: TverskyProjection | TverskySimilarity | Prepared | Bits, path: s
 
     if type(thing) not in KINDS.values():
         raise TypeError(f"tk.save takes one of {', '.join(KINDS)}; got {type(thing).__name__}")
-    tensors, facts = thing.to_stored()
+    tensors, facts = (indexed(thing) if isinstance(thing, Bits) else thing).to_stored()
     entry = {"version": FORMAT_VERSION, "kind": type(thing).__name__, "tensors": sorted(tensors), "facts": facts}
     path = Path(path).resolve()
     draft = path.with_name(f".{path.name}.{secrets.token_hex(4)}")
     try:
         draft.touch()
         mode = (path if path.exists() else draft).stat().st_mode  # safetensors would let only the owner read it
-        save_file({name: x.detach().contiguous() for name, x in tensors.items()}, draft, {ENTRY: json.dumps(entry)})
+        metadata = aligning(tensors, {ENTRY: json.dumps(entry)})
+        save_file({name: x.detach().contiguous() for name, x in tensors.items()}, draft, metadata)
         with draft.open("rb+") as file:
             os.fsync(file)
         draft.chmod(mode)
@@ -45,9 +50,9 @@ def load(path: str | os.PathLike[str]) -> Any:
     from safetensors import SafetensorError, safe_open
 
     try:
-        with safe_open(path, "pt") as file:
-            entry = json.loads((file.metadata() or {}).get(ENTRY, "{}"))
-            tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118  (it is no dict)
+        with safe_open(path, "np") as file:  # it checks the layout, but cannot map a file larger than memory
+            tensors, metadata = mapped(path) if ENTRY in (file.metadata() or {}) else ({}, {})
+        entry = json.loads(metadata.get(ENTRY, "{}"))
     except SafetensorError as error:
         raise ValueError(f"{path} is cut short, or was not written by tk.save: {error}") from None
     if "version" not in entry:
@@ -67,7 +72,7 @@ def load(path: str | os.PathLike[str]) -> Any:
 def concat(parts: Iterable[Rows]) -> Rows:
     """Several `Prepared`, or several `Bits`, as one."""
     every = list(parts)
-    kinds = {type(part) for part in every}
+    kinds = {Bits if isinstance(part, Bits) else type(part) for part in every}
     if kinds not in ({Prepared}, {Bits}):
         raise TypeError(
             f"parts must be all Prepared or all Bits, and at least one; got {sorted(k.__name__ for k in kinds)}"

@@ -1,63 +1,63 @@
-"""Scores, top-k and threshold search. `u` and `v` are `Bits`, or anything that `pack` takes.
+"""Scores and searches. `u` and `v` are `Bits`, or anything that `pack` takes.
 
 `alpha` weighs what only u has and `beta` what only v has. `weights` gives each position a weight in place of 1.
 """
 
 import math
-from typing import Any, NamedTuple
+import operator
+from typing import Any
 
-import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from tversky_kernels.backends.binary import COMMON, Comparison, Weighting, measures_of, weighted_measures
-from tversky_kernels.binary.packing import pack
-from tversky_kernels.binary.running import home_device, run, untraced
+from tversky_kernels.backends.binary import (
+    COMMON,
+    Comparison,
+    Found,
+    Wanted,
+    measures_of,
+    narrowed,
+    pair_keys,
+    weighted_measures,
+)
+from tversky_kernels.binary.hits import Hits
+from tversky_kernels.binary.inputs import BinaryModel, as_comparison, as_least, as_table, as_where, scalars_of
+from tversky_kernels.binary.running import run, untraced
 from tversky_kernels.core import formulas
-from tversky_kernels.core.bits import Bits
-from tversky_kernels.core.options import Model, check_choice
-from tversky_kernels.core.plan import MODELS
 from tversky_kernels.core.torch_private import has_tangents, is_differentiated
 from tversky_kernels.core.values import TopK
 from tversky_kernels.ops.inputs import Scalar, check_k
-
-# Counts pass through float32, which holds every integer up to this.
-MOST_BITS = 1 << 24
-
-
-class Hits(NamedTuple):
-    rows: Tensor
-    columns: Tensor
-    values: Tensor
 
 
 @untraced
 def similarity(
     u: Any,
     v: Any,
-    theta: Scalar = 1.0,
-    alpha: Scalar = 0.5,
-    beta: Scalar = 0.5,
-    *,
-    model: Model = "contrast",
+    *misplaced: Any,
+    model: BinaryModel = "contrast",
+    theta: Scalar | None = None,
+    alpha: Scalar | None = None,
+    beta: Scalar | None = None,
     weights: Any = None,
 ) -> Tensor:
     """Float32 scores [N, M] of u [N, positions] against v [M, positions]. A side that is one vector drops its axis."""
-    u, v, weighting, weights = _checked(u, v, (theta, alpha, beta), model, weights)
-    shape = u.shape[:-1] + v.shape[:-1]
-    u, v = u.as_rows(), v.as_rows()
+    scalars = scalars_of(misplaced, model, theta, alpha, beta)
+    whole = as_comparison(u, v, model, scalars, weights)
+    shape = whole.u.shape[:-1] + whole.v.shape[:-1]
+    whole = whole._replace(u=whole.u.as_rows(), v=whole.v.as_rows())
     if 0 in shape:
-        return u.words.new_empty(shape, dtype=torch.float32)
-    tensors = weights, *(s for s in (theta, alpha, beta) if isinstance(s, Tensor))
+        return whole.u.counts.new_empty(shape, dtype=torch.float32)
+    tensors = whole.weights, *(s for s in scalars if isinstance(s, Tensor))
     if not is_differentiated(*tensors) and not has_tangents(*tensors):
-        return run(u.device, lambda engine: engine.similarity(Comparison(u, v, weighting, weights))).view(shape)
-    if weights is None:
-        measured = measures_of(run(u.device, lambda engine: engine.similarity(Comparison(u, v, COMMON))).double(), u, v)
+        return run(whole.u.device, lambda engine: engine.similarity(whole)).view(shape)
+    if whole.weights is None:
+        common = run(whole.u.device, lambda engine: engine.similarity(whole._replace(weighting=COMMON)))
+        measured = measures_of(common.double(), whole.u, whole.v)
     else:
-        measured = weighted_measures(u, v, weights, F.linear)
-    theta, alpha, beta = (s.reshape(()) if isinstance(s, Tensor) else s for s in (theta, alpha, beta))
-    return formulas.score(measured, weighting.model, formulas.Numbers(theta, alpha, beta)).float().view(shape)
+        measured = weighted_measures(narrowed(whole), F.linear)
+    numbers = formulas.Numbers(*(s.reshape(()) if isinstance(s, Tensor) else s for s in scalars))
+    return formulas.score(measured, whole.weighting.model, numbers).float().view(shape)
 
 
 @untraced
@@ -66,20 +66,24 @@ def topk(
     u: Any,
     v: Any,
     k: int,
-    theta: Scalar = 1.0,
-    alpha: Scalar = 0.5,
-    beta: Scalar = 0.5,
-    *,
-    model: Model = "contrast",
+    *misplaced: Any,
+    model: BinaryModel | None = None,
+    theta: Scalar | None = None,
+    alpha: Scalar | None = None,
+    beta: Scalar | None = None,
     weights: Any = None,
+    threshold: float | None = None,
+    where: Any = None,
 ) -> TopK:
-    """The k best vectors of v for each vector of u, best first and ties to the lower index."""
-    u, v, weighting, weights = _checked(u, v, (theta, alpha, beta), model, weights)
-    shape, v = (*u.shape[:-1], k), _table("v", v)
-    check_k(k, len(v))
-    if 0 in shape:
-        return TopK(u.words.new_empty(shape, dtype=torch.float32), u.words.new_empty(shape))
-    values, indices = run(u.device, lambda engine: engine.topk(Comparison(u.as_rows(), v, weighting, weights), k))
+    """The k best vectors of v for each vector of u, best first and ties to the lower index.
+
+    Only targets count that reach `threshold` and are true in `where`, a bool mask [M]. A place that none fills holds
+    the index −1 and the value −inf.
+    """
+    whole = as_comparison(u, v, model, scalars_of(misplaced, model, theta, alpha, beta), weights)
+    shape, whole = (*whole.u.shape[:-1], k), whole._replace(u=whole.u.as_rows(), v=as_table("v", whole.v))
+    check_k(k, len(whole.v))
+    values, indices = _best(whole, int(k), Wanted(as_least(threshold), as_where(where, whole.v)))
     return TopK(values.reshape(shape), indices.reshape(shape))
 
 
@@ -89,66 +93,83 @@ def search(
     u: Any,
     v: Any,
     threshold: float,
-    theta: Scalar = 1.0,
-    alpha: Scalar = 0.5,
-    beta: Scalar = 0.5,
-    *,
-    model: Model = "contrast",
+    *misplaced: Any,
+    model: BinaryModel | None = None,
+    theta: Scalar | None = None,
+    alpha: Scalar | None = None,
+    beta: Scalar | None = None,
     weights: Any = None,
+    where: Any = None,
 ) -> Hits:
-    """Every pair that scores `threshold` or more, by row and then column. A single vector is row 0.
+    """Every pair that scores `threshold` or more, among the targets that are true in `where`. One vector is row 0.
 
     Both are compared as float32, so 4/5 meets 0.8, and a returned score finds its own pair.
     """
-    u, v, weighting, weights = _checked(u, v, (theta, alpha, beta), model, weights)
-    u, v, threshold = _table("u", u), _table("v", v), float(threshold)
-    if math.isnan(threshold):
-        raise ValueError("threshold must be a number; got nan")
-    if len(u) == 0 or len(v) == 0:
-        return Hits(u.words.new_empty(0), u.words.new_empty(0), u.words.new_empty(0, dtype=torch.float32))
-    least = torch.tensor(threshold, dtype=torch.float32, device="cpu").item()
-    pairs, values = run(u.device, lambda engine: engine.search(Comparison(u, v, weighting, weights), least))
-    pairs, order = pairs.sort()
-    return Hits(pairs // len(v), pairs % len(v), values[order])
+    whole = as_comparison(u, v, model, scalars_of(misplaced, model, theta, alpha, beta), weights)
+    whole = whole._replace(u=as_table("u", whole.u), v=as_table("v", whole.v))
+    return _in_order(_found(whole, Wanted(as_least(float(threshold)), as_where(where, whole.v))), whole)
 
 
-def _table(name: str, bits: Bits) -> Bits:
-    if len(bits.shape) > 2:
-        raise ValueError(f"{name} must be one vector or [vectors, positions]; got {list(bits.shape)}")
-    return bits.as_rows()
+@untraced
+@torch.no_grad()
+def neighbors(
+    library: Any,
+    threshold: float | None = None,
+    k: int | None = None,
+    *misplaced: Any,
+    model: BinaryModel | None = None,
+    theta: Scalar | None = None,
+    alpha: Scalar | None = None,
+    beta: Scalar | None = None,
+    weights: Any = None,
+) -> Hits:
+    """For each vector, the others that reach `threshold`, or its `k` best others, or those that are both."""
+    whole = as_comparison(library, library, model, scalars_of(misplaced, model, theta, alpha, beta), weights)
+    table, least = as_table("library", whole.v), as_least(threshold)
+    whole = whole._replace(u=table, v=table)
+    if k is not None:
+        if operator.index(k) < 0:
+            raise ValueError(f"k must not be negative; got {k}")
+        values, columns = _best(whole, min(int(k) + 1, len(table)), Wanted(least))
+        rows = torch.arange(len(table), device=table.device)[:, None]
+        others = (columns != rows) & (columns >= 0)
+        others &= others.cumsum(1) <= k
+        return _in_order(Found(pair_keys(rows, columns)[others], values[others]), whole)
+    if threshold is None:
+        raise TypeError("neighbors needs a threshold, a k, or both")
+    return _in_order(_found(whole, Wanted(least), itself=False), whole)
 
 
-def _checked(u: Any, v: Any, scalars: tuple[Scalar, ...], model: str, weights: Any) -> Comparison:
-    check_choice("model", model, MODELS)
-    theta, alpha, beta = map(_number, ("theta", "alpha", "beta"), scalars)
-    # Lists and arrays have no device of their own, so they follow the other side.
-    device = next((x.device for x in (v, u) if isinstance(x, (Bits, Tensor))), None) or home_device()
-    u, v = (pack(x) if isinstance(x, (Bits, Tensor)) else pack(x).to(device) for x in (u, v))
-    if u.n_bits != v.n_bits:
-        raise ValueError(f"u has {u.n_bits} positions, but v has {v.n_bits}")
-    if u.n_bits > MOST_BITS:
-        raise ValueError(f"vectors can have at most {MOST_BITS} positions; got {u.n_bits}")
-    if u.device != v.device:
-        raise ValueError(f"u is on {u.device}, but v is on {v.device}")
-    return Comparison(
-        u, v, Weighting(theta, alpha, beta, MODELS[model]), None if weights is None else _weights(weights, u)
-    )
+def _best(whole: Comparison, k: int, wanted: Wanted) -> TopK:
+    n, filled = len(whole.u), k if wanted.where is None else min(k, int(wanted.where.count_nonzero()))
+    if n and filled:
+        values, indices = run(whole.u.device, lambda engine: engine.topk(whole, filled, wanted))
+    else:
+        values, indices = (whole.u.counts.new_empty((n, filled), dtype=dtype) for dtype in (torch.float32, torch.int64))
+    if wanted.least > -math.inf:
+        vacant = ~(values >= wanted.least)
+        values, indices = values.masked_fill(vacant, -math.inf), indices.masked_fill(vacant, -1)
+    if filled < k:
+        values, indices = F.pad(values, (0, k - filled), value=-math.inf), F.pad(indices, (0, k - filled), value=-1)
+    return TopK(values, indices)
 
 
-def _number(name: str, value: Scalar) -> float:
-    if isinstance(value, Tensor) and value.numel() != 1:
-        raise ValueError(f"{name} must have one element; got shape {list(value.shape)}")
-    number = float(value.detach() if isinstance(value, Tensor) else value)
-    if not math.isfinite(number):
-        raise ValueError(f"{name} must be finite; got {number}")
-    return number
+def _found(whole: Comparison, wanted: Wanted, itself: bool = True) -> Found:
+    """`itself` keeps the pairs whose row is their column."""
+    if not (len(whole.u) and len(whole.v) and (wanted.where is None or wanted.where.any())):
+        return Found(*(whole.u.counts.new_empty(0, dtype=dtype) for dtype in (torch.int64, torch.float32)))
+    once = whole.u is whole.v and whole.weighting.alpha == whole.weighting.beta and wanted.where is None
+    found = run(whole.u.device, lambda engine: engine.search(whole, wanted._replace(once=once)))
+    if itself and not once:
+        return found
+    apart = (found.rows != found.columns).nonzero().flatten()
+    others = Found(found.pairs[apart], found.values[apart])
+    if not once:
+        return others
+    mirrored = Found(pair_keys(others.columns, others.rows), others.values)
+    return Found(*map(torch.cat, zip(found if itself else others, mirrored, strict=True)))
 
 
-def _weights(given: Any, u: Bits) -> Tensor:
-    weights = given if isinstance(given, Tensor) else torch.from_numpy(np.array(given, np.float64))
-    if weights.shape != (u.n_bits,):
-        raise ValueError(f"weights must be [{u.n_bits}], one for each position; got {list(weights.shape)}")
-    weights = weights.to(u.device, torch.float64).contiguous()
-    if not ((weights >= 0) & weights.isfinite()).all():
-        raise ValueError("weights must be finite and not negative")
-    return weights
+def _in_order(found: Found, whole: Comparison) -> Hits:
+    shape = len(whole.u), len(whole.v)
+    return Hits(*run(whole.u.device, lambda engine: engine.in_order(found, *shape)), shape)

@@ -9,6 +9,7 @@ import torch
 from tversky_kernels import backends
 from tversky_kernels.backends.binary import Engine
 from tversky_kernels.backends.choice import AUTO, FASTEST, asked_for
+from tversky_kernels.core.bits import Bits
 from tversky_kernels.core.torch_private import no_autocast, under_transform
 
 Arguments = ParamSpec("Arguments")
@@ -39,3 +40,11 @@ def run(device: torch.device, job: Callable[[Engine], Result], packing: bool = F
     name = FASTEST if packing and device.type == "cpu" and asked_for(AUTO) == "triton" else AUTO
     # Under `torch.func`, even new tensors are wrappers with no memory for a kernel to read.
     return backends.run("torch" if under_transform() else name, device, lambda backend: job(backend.binary()))
+
+
+def indexed(bits: Bits) -> Bits:
+    """On the host, and with the index that a search there would build."""
+    bits = bits.to("cpu")
+    if bits.counts.dim() == 1:
+        run(bits.device, lambda engine: engine.build_index(bits), packing=True)
+    return bits

@@ -4,6 +4,7 @@ import ctypes
 import mmap
 from functools import cache
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -21,6 +22,11 @@ def empty(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         start, length = ctypes.c_void_p(out.data_ptr() + skipped), ctypes.c_size_t(out.nbytes - skipped)
         _libc().madvise(start, length, mmap.MADV_HUGEPAGE)
     return out
+
+
+def scratch(shape: tuple[int, ...], dtype: type) -> Tensor:
+    """Of a NumPy dtype, in half the time that `empty` takes, but not aligned to a cache line."""
+    return torch.from_numpy(np.empty(shape, dtype))
 
 
 @cache

@@ -69,7 +69,7 @@ def binary_kernel(
 
 
 def _scores(comparison: Comparison, with_peaks: bool) -> tuple[Tensor, Any]:
-    u, v, weighting, _ = comparison
+    u, v, weighting = comparison.u, comparison.v, comparison.weighting
     many = len(u) >= MANY_QUERIES
     x, y = (bits.words.view(torch.int8 if many else torch.int32) for bits in (u, v))
     out = x.new_empty((len(u), len(v)), dtype=torch.float32)

@@ -32,6 +32,7 @@ _FORMATS = {
     torch.float32: (ELEMENTS["f32"], "f32"),
     torch.float16: (_INT16, "f32"),
     torch.bfloat16: (_INT16, "f32"),
+    torch.uint8: (ir.IntType(8), "i32"),  # only for `elements`
     torch.int32: (INT32, "i32"),
     torch.int64: (INT64, "i64"),
 }
@@ -202,13 +203,52 @@ def lanes(typing: Any, matrix: Any) -> Any:
 
 @intrinsic
 def elements(typing: Any, matrix: Any) -> Any:
-    """A pointer to a matrix of 32- or 64-bit elements, for indexing them one by one."""
+    """A pointer to a matrix of any elements but 16-bit ones, for indexing them one by one."""
     pointer = types.CPointer(getattr(types, str(matrix.format).removeprefix("torch.")))
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         return builder.inttoptr(builder.extract_value(args[0], 0), context.get_value_type(pointer))
 
     return pointer(matrix), emit
+
+
+@intrinsic(prefer_literal=True)
+def load_run(typing: Any, matrix: Any, start: Any, vectors: Any) -> Any:
+    """A row of `vectors` vectors from flat index `start` on. They must fit."""
+    tile = Tile(matrix.element, matrix.lanes, 1, vectors.literal_value)
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return cgutils.pack_array(builder, [builder.load(at, align=1) for at in _run(builder, matrix, tile, args)])
+
+    return tile(matrix, types.int64, vectors), emit
+
+
+@intrinsic
+def store_run(typing: Any, matrix: Any, start: Any, tile: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        for vector, at in zip(cgutils.unpack_tuple(builder, args[2]), _run(builder, matrix, tile, args), strict=True):
+            builder.store(vector, at, align=1)
+
+    return types.none(matrix, types.int64, tile), emit
+
+
+def _run(builder: Any, matrix: Matrix, tile: Tile, args: Any) -> list[Any]:
+    start = builder.gep(builder.inttoptr(builder.extract_value(args[0], 0), matrix.stored.as_pointer()), [args[1]])
+    offsets = range(0, tile.columns * tile.lanes, tile.lanes)
+    return [builder.bitcast(builder.gep(start, [INT64(offset)]), tile.vector.as_pointer()) for offset in offsets]
+
+
+@intrinsic
+def prefetch(typing: Any, matrix: Any, index: Any) -> Any:
+    """Start bringing the line at a flat index into the second cache. Any index is safe."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        address = builder.add(builder.extract_value(args[0], 0), builder.mul(args[1], INT64(matrix.format.itemsize)))
+        declared = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, INT32, INT32, INT32])
+        function = cgutils.get_or_insert_function(builder.module, declared, "llvm.prefetch.p0")
+        builder.call(function, [builder.inttoptr(address, cgutils.voidptr_t), INT32(0), INT32(2), INT32(1)])
+
+    return types.none(matrix, types.int64), emit
 
 
 @intrinsic

@@ -6,6 +6,7 @@ Numba's auto-vectoriser cannot keep a block of accumulators in registers, so the
 import math
 import operator
 from collections.abc import Callable
+from functools import reduce
 from typing import Any
 
 import numpy as np
@@ -161,6 +162,10 @@ def _add(builder: Any, x: Any, y: Any) -> Any:
     return builder.add(x, y) if isinstance(x.type.element, ir.IntType) else builder.fadd(x, y, flags=_FUSE)
 
 
+def _subtract(builder: Any, x: Any, y: Any) -> Any:
+    return builder.sub(x, y) if isinstance(x.type.element, ir.IntType) else builder.fsub(x, y, flags=_FUSE)
+
+
 def _relu(builder: Any, x: Any) -> Any:
     zero = constant(x.type, 0.0)
     return builder.select(builder.fcmp_ordered("<", x, zero), zero, x)  # this way round, a NaN stays
@@ -182,6 +187,17 @@ def _below(builder: Any, x: Any, y: Any) -> Any:
     return builder.call(cgutils.get_or_insert_function(builder.module, signature, name), args)
 
 
+def _of_three_bits(table: int, otherwise: Callable[..., Any]) -> Callable[..., Any]:
+    """AVX-512 has any function of three bits as one instruction, which LLVM does not find where two share a term."""
+
+    def emit(builder: Any, x: Any, y: Any, z: Any) -> Any:
+        signature = ir.FunctionType(x.type, [x.type] * 3 + [INT32])
+        function = cgutils.get_or_insert_function(builder.module, signature, "llvm.x86.avx512.pternlog.d.512")
+        return builder.call(function, [x, y, z, INT32(table)])
+
+    return emit if VECTOR_BYTES == 64 else otherwise
+
+
 def _unary(name: str) -> Callable[..., Any]:
     return lambda builder, x: call_llvm(builder, name, x.type, x.type, x)
 
@@ -192,12 +208,15 @@ def _comparison(sign: str) -> Callable[..., Any]:
 
 _elementwise(operator.add, 2, _add)
 _elementwise(operator.iadd, 2, _add)
-_elementwise(operator.sub, 2, lambda builder, x, y: builder.fsub(x, y, flags=_FUSE))
+_elementwise(operator.sub, 2, _subtract)
 _elementwise(operator.mul, 2, lambda builder, x, y: builder.fmul(x, y, flags=_FUSE))
 _elementwise(operator.truediv, 2, lambda builder, x, y: builder.fdiv(x, y))
 _elementwise(operator.neg, 1, lambda builder, x: builder.fneg(x))
 _elementwise(operator.and_, 2, lambda builder, x, y: builder.and_(x, y))
 _elementwise(operator.xor, 2, lambda builder, x, y: builder.xor(x, y))
+_elementwise(operator.invert, 1, lambda builder, x: builder.not_(x))
+_elementwise(operator.lshift, 2, lambda builder, x, y: builder.shl(x, y))
+_elementwise(operator.rshift, 2, lambda builder, x, y: builder.ashr(x, y))
 _elementwise(abs, 1, _unary("fabs"))
 for _function, _sign in (operator.lt, "<"), (operator.le, "<="), (operator.gt, ">"), (operator.eq, "=="):
     _elementwise(_function, 2, _comparison(_sign), mask=True)
@@ -209,6 +228,10 @@ sqrt = _primitive(1, _unary("sqrt"))
 exp = _primitive(1, _exp)
 log_near_one = _primitive(1, _log_near_one)
 popcount = _primitive(1, _unary("ctpop"))
+as_single = _primitive(1, lambda b, x: b.fpext(b.fptrunc(x, ir.VectorType(ELEMENTS["f32"], x.type.count)), x.type))
+# The sum and the carry of three bits, for each bit of 32-bit lanes.
+parity = _primitive(3, _of_three_bits(0x96, lambda b, x, y, z: b.xor(b.xor(x, y), z)))
+majority = _primitive(3, _of_three_bits(0xE8, lambda b, x, y, z: b.or_(b.and_(x, y), b.and_(b.xor(x, y), z))))
 
 # A kernel cannot raise, so a code that `make_settings` let through by mistake spoils every result.
 unknown = _primitive(2, lambda builder, like, code: constant(like.type, math.nan))
@@ -260,6 +283,30 @@ def true_lanes(typing: Any, mask: Any) -> Any:
         return builder.zext(builder.bitcast(builder.extract_value(args[0], 0), ir.IntType(mask.lanes)), INT64)
 
     return types.int64(mask), emit
+
+
+@intrinsic
+def nonzero_lanes(typing: Any, tile: Any) -> Any:
+    """Which of at most 64 integer lanes, over all the tile's vectors, are not 0, as the bits of an integer."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        bits = INT64(0)
+        for number, vector in enumerate(cgutils.unpack_tuple(builder, args[0])):
+            own = builder.bitcast(builder.icmp_signed("!=", vector, vector.type(None)), ir.IntType(tile.lanes))
+            bits = builder.or_(bits, builder.shl(builder.zext(own, INT64), INT64(number * tile.lanes)))
+        return bits
+
+    return types.int64(tile), emit
+
+
+@intrinsic
+def any_bit(typing: Any, tile: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        merged = reduce(builder.or_, cgutils.unpack_tuple(builder, args[0]))
+        lanes = builder.bitcast(builder.icmp_signed("!=", merged, merged.type(None)), ir.IntType(tile.lanes))
+        return cgutils.is_not_null(builder, lanes)
+
+    return types.boolean(tile), emit
 
 
 @intrinsic
