@@ -14,7 +14,7 @@ from bench import race as racing
 from bench import roofline
 
 RESULTS = Path(__file__).parent / "results"
-PACKAGES = {"torch", "triton", "numba", "numpy", "rdkit", "fpsim2", "pykeops", "transformers"}
+PACKAGES = {"torch", "triton", "numba", "numpy", "rdkit", "fpsim2", "numkong", "scipy", "pykeops", "transformers"}
 STARTED = time.monotonic()
 
 
