@@ -61,7 +61,6 @@ def similarity(
 
 
 @untraced
-@torch.no_grad()
 def topk(
     u: Any,
     v: Any,
@@ -80,7 +79,7 @@ def topk(
     Only targets count that reach `threshold` and are true in `where`, a bool mask [M]. A place that none fills holds
     the index −1 and the value −inf.
     """
-    whole = as_comparison(u, v, model, scalars_of(misplaced, model, theta, alpha, beta), weights)
+    whole = as_comparison(u, v, model, scalars_of(misplaced, model, theta, alpha, beta), _constant(weights))
     shape, whole = (*whole.u.shape[:-1], k), whole._replace(u=whole.u.as_rows(), v=as_table("v", whole.v))
     check_k(k, len(whole.v))
     values, indices = _best(whole, int(k), Wanted(as_least(threshold), as_where(where, whole.v)))
@@ -88,7 +87,6 @@ def topk(
 
 
 @untraced
-@torch.no_grad()
 def search(
     u: Any,
     v: Any,
@@ -105,13 +103,12 @@ def search(
 
     Both are compared as float32, so 4/5 meets 0.8, and a returned score finds its own pair.
     """
-    whole = as_comparison(u, v, model, scalars_of(misplaced, model, theta, alpha, beta), weights)
+    whole = as_comparison(u, v, model, scalars_of(misplaced, model, theta, alpha, beta), _constant(weights))
     whole = whole._replace(u=as_table("u", whole.u), v=as_table("v", whole.v))
     return _in_order(_found(whole, Wanted(as_least(float(threshold)), as_where(where, whole.v))), whole)
 
 
 @untraced
-@torch.no_grad()
 def neighbors(
     library: Any,
     threshold: float | None = None,
@@ -124,7 +121,7 @@ def neighbors(
     weights: Any = None,
 ) -> Hits:
     """For each vector, the others that reach `threshold`, or its `k` best others, or those that are both."""
-    whole = as_comparison(library, library, model, scalars_of(misplaced, model, theta, alpha, beta), weights)
+    whole = as_comparison(library, library, model, scalars_of(misplaced, model, theta, alpha, beta), _constant(weights))
     table, least = as_table("library", whole.v), as_least(threshold)
     whole = whole._replace(u=table, v=table)
     if k is not None:
@@ -138,6 +135,10 @@ def neighbors(
     if threshold is None:
         raise TypeError("neighbors needs a threshold, a k, or both")
     return _in_order(_found(whole, Wanted(least), itself=False), whole)
+
+
+def _constant(weights: Any) -> Any:
+    return weights.detach() if isinstance(weights, Tensor) else weights
 
 
 def _best(whole: Comparison, k: int, wanted: Wanted) -> TopK:

@@ -50,7 +50,7 @@ from tversky_kernels.core.bits import Bits
 from tversky_kernels.core.values import TopK
 
 SAMPLE_BITS = 1 << 21  # of the vectors from which the positions' rarity is judged
-STRIPE = 4  # tiles in a row that go to one worker
+LONGEST_STRIPE = 16  # tiles in a row that go to one worker
 ALIVE = PLANES * TILE_WORDS  # where in a worker's scratch the surviving targets go
 
 
@@ -112,11 +112,21 @@ class Query(NamedTuple):
     first_slot: int  # the targets before it are not wanted
 
 
+class Route(NamedTuple):
+    """The tiles of one part come in stripes, from `first` on and round again."""
+
+    part: int
+    parts: int
+    stripe: int
+    first: int
+    tiles: int
+
+
 @inlined
-def _tile_at(step: int, part: int, parts: int, first_tile: int, tiles: int) -> int:
-    """A part's tiles come in stripes. Its last steps may have none, which gives −1."""
-    turn = (step // STRIPE * parts + part) * STRIPE + step % STRIPE
-    return (first_tile + turn) % tiles if turn < tiles else -1
+def _tile_at(step: int, route: Route) -> int:
+    """The last steps may have none, which gives −1."""
+    turn = (step // route.stripe * route.parts + route.part) * route.stripe + step % route.stripe
+    return (route.first + turn) % route.tiles if turn < route.tiles else -1
 
 
 @inlined
@@ -179,18 +189,17 @@ def _scan(
     """A worker takes all its queries through one tile, which stays in cache, and then through the next."""
     workers, parts = progress.rows, division.parts
     tiles, first_tile = groups(order.columns, TILE), _middle_tile(spans, counts)
+    stripe = min(LONGEST_STRIPE, groups(tiles, 8 * parts))
     for worker in share(team, workers):
         basket = Basket(values, keys, piece(progress, worker, workers), worker, goal)
         planes, own_scores = piece(all_planes, worker, workers), piece(scores, worker, workers)
         part, first_query, apart = worker % parts, worker // parts, workers // parts
-        queries, steps, work = groups(spans.rows - first_query, apart), groups(tiles, STRIPE * parts) * STRIPE, 0
+        queries, steps, work = groups(spans.rows - first_query, apart), groups(tiles, stripe * parts) * stripe, 0
+        route = Route(part, parts, stripe, first_tile, tiles)
         step, turn = divmod(elements(basket.state)[PLACE], queries)
         fetched = groups(columns.rows, queries)
         while step < steps and may_go_on(basket, work, TILE):
-            tile, ahead = (
-                _tile_at(step, part, parts, first_tile, tiles),
-                _tile_at(step + 1, part, parts, first_tile, tiles),
-            )
+            tile, ahead = _tile_at(step, route), _tile_at(step + 1, route)
             while tile >= 0 and turn < queries and may_go_on(basket, work, TILE):
                 i, turn, work = first_query + turn * apart, turn + 1, work + 1
                 start, ones = elements(spans)[2 * i], elements(spans)[2 * i + 1]
@@ -204,7 +213,8 @@ def _scan(
                     for column in range((turn - 1) * fetched, min(turn * fetched, columns.rows)):
                         _fetch(columns, column, ahead)
                 else:
-                    for at in range(start, start + min(ones, lacking + GROUP)):
+                    likely = groups(lacking + GROUP, 2 * GROUP) * 2 * GROUP  # to be read before all have overflowed
+                    for at in range(start, start + min(ones, likely)):
                         _fetch(columns, elements(ranks)[at], ahead)
                 depth, word = depth_for(lacking), tile * TILE_WORDS
                 tally = Tally(planes, depth, (1 << depth) - 1 - lacking)
@@ -230,7 +240,7 @@ class Scan:
 
     def _parts(self, batch: Batch, k: int) -> int:
         """Splitting the targets reads them once, but takes enough of them, and heaps for each part."""
-        many = len(self.whole.v) >= 8 * STRIPE * TILE * self.threads and k <= TILE
+        many = len(self.whole.v) >= 32 * TILE * self.threads and k <= TILE
         return self.threads if many or batch.size < self.threads else 1
 
     def _launch(self, batch: Batch, parts: int) -> harvest.Launch:
