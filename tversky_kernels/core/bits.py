@@ -56,9 +56,9 @@ class Bits:
         return sum(tensor.nbytes for tensor in self.to_stored().tensors.values())
 
     def __len__(self) -> int:
-        if not self.counts.ndim:
+        if not (shape := self.counts.shape):
             raise TypeError("a single vector has no len()")
-        return self.counts.shape[0]
+        return shape[0]
 
     def __getitem__(self, index: Any) -> "Bits":
         """Select vectors. Indices apply to the leading axes only."""

@@ -99,14 +99,15 @@ def best(launch: Launch, workers: int, rows: int, sets: int, k: int, wanted: Wan
 
 def every(launches: Iterable[Launch], workers: int, step: int, wanted: Wanted) -> Found:
     """All hits. A worker stops when it has no room for `step` more."""
-    all_values, all_pairs, room = [], [], FIRST_ROOM
+    all_values, all_pairs, room = bytearray(), bytearray(), FIRST_ROOM
     for launch in launches:
         progress, goal = _progress(workers), Goal(wanted.least, 0, int(wanted.once), WORK_A_CALL)
         while not all(progress[:, DONE].tolist()):
             values, pairs = np.empty((workers, room + step), np.float32), np.empty((workers, room + step), np.int64)
             launch(torch.from_numpy(values), torch.from_numpy(pairs), torch.from_numpy(progress), goal)
             filled, progress[:, FILLED] = progress[:, FILLED].tolist(), 0
-            all_values += [values[worker, :count].copy() for worker, count in enumerate(filled)]
-            all_pairs += [pairs[worker, :count].copy() for worker, count in enumerate(filled)]
+            for worker, count in enumerate(filled):
+                all_values += values[worker, :count].data
+                all_pairs += pairs[worker, :count].data
             room = min(4 * room, MOST_ROOM) if max(filled) > room else room
-    return Found(torch.from_numpy(np.concatenate(all_pairs)), torch.from_numpy(np.concatenate(all_values)))
+    return Found(*map(torch.from_numpy, (np.frombuffer(all_pairs, np.int64), np.frombuffer(all_values, np.float32))))

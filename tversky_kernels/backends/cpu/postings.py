@@ -22,9 +22,11 @@ from tversky_kernels.backends.cpu.simd.openmp import threads_for
 from tversky_kernels.backends.cpu.simd.team import Team, inlined, routine, share
 from tversky_kernels.backends.cpu.simd.tiles import first, lane_sums
 from tversky_kernels.core.bits import Bits, SparseBits
+from tversky_kernels.core.blocks import slices
 from tversky_kernels.core.values import TopK
 
-BUCKET = 4  # entries, on average up to twice as many
+BUCKET = 2  # entries, on average up to twice as many
+PIECE = 1 << 16  # entries that are worked on at once, so that building takes no more memory than the index
 STRIPE = 16  # queries in a row that go to one worker, whose heaps then share no cache line with another's
 # The kernel leaves its sums as zeros. Keeping them spares a search the time of clearing one for each target.
 _zeros: WeakKeyDictionary[Bits, np.ndarray] = WeakKeyDictionary()
@@ -39,12 +41,14 @@ class Index(NamedTuple):
 def build_index(library: SparseBits) -> Index:
     positions = library.ones.values.numpy()
     postings = np.repeat(np.arange(len(library)), library.counts.numpy())
-    for start in range(0, len(postings), 1 << 16):  # in pieces, to hold no third array as long
-        postings[start : start + (1 << 16)] |= positions[start : start + (1 << 16)] << COLUMN_BITS
+    for part in slices(len(postings), PIECE):
+        postings[part] |= positions[part] << COLUMN_BITS
     postings.sort()
     last = int(positions.max())
     shift = (last * BUCKET // len(postings)).bit_length()
-    buckets = np.append(np.searchsorted(postings, np.arange((last >> shift) + 1) << shift + COLUMN_BITS), len(postings))
+    buckets = np.full((last >> shift) + 2, len(postings))
+    for part in slices(len(buckets) - 1, PIECE):
+        buckets[part] = np.searchsorted(postings, np.arange(part.start, part.stop) << shift + COLUMN_BITS)
     facts = np.array([shift, *map(int, library.counts.aminmax())])
     return Index(*map(torch.from_numpy, (postings, buckets, facts)))
 
@@ -171,7 +175,6 @@ def _walk(
                     j = min(elements(postings)[at] & MOST_VECTORS, targets - 1)
                     touched[reached], reached = j, reached + (shared[j] == 0)
                     shared[j] += weight
-                    prefetch(sizes, j)
                     at, work = at + 1, work + 1
 
             bar = bar_of(basket, i)

@@ -36,6 +36,7 @@ from tversky_kernels.backends.cpu.simd.kernel import Kernel
 from tversky_kernels.backends.cpu.simd.memory import (
     Matrix,
     elements,
+    in_halves,
     load,
     load_run,
     piece,
@@ -179,7 +180,7 @@ def _scan(
     ranks: Matrix,
     spans: Matrix,
     rows: Matrix,
-    columns: Matrix,
+    wide_columns: Matrix,
     order: Matrix,
     counts: Matrix,
     eligible: Matrix,
@@ -187,7 +188,7 @@ def _scan(
     w: Weighting,
 ) -> None:
     """A worker takes all its queries through one tile, which stays in cache, and then through the next."""
-    workers, parts = progress.rows, division.parts
+    workers, parts, columns = progress.rows, division.parts, in_halves(wide_columns)
     tiles, first_tile = groups(order.columns, TILE), _middle_tile(spans, counts)
     stripe = min(LONGEST_STRIPE, groups(tiles, 8 * parts))
     for worker in share(team, workers):
@@ -230,9 +231,10 @@ def _scan(
 class Scan:
     def __init__(self, whole: Comparison, index: Index, wanted: Wanted) -> None:
         self.whole, self.index, self.wanted = whole, index, wanted
-        self.threads = threads = threads_for(len(whole.u) * len(whole.v))
+        queries, self.targets = len(whole.u), len(whole.v)
+        self.threads = threads = threads_for(queries * self.targets)
         self.scratch = empty((threads, ALIVE + TILE_WORDS), torch.int32), scratch((threads, 32), np.float32)
-        self.rows = index.order.numpy() if wanted.once else np.arange(len(whole.u), dtype=np.int32)
+        self.rows = index.order.numpy() if wanted.once else np.arange(queries, dtype=np.int32)
         self.eligible = index.rank  # any tensor of its dtype, where there is no mask
         if wanted.where is not None:
             self.eligible = scratch(column_shape(whole.v)[1:], np.int32)
@@ -240,12 +242,12 @@ class Scan:
 
     def _parts(self, batch: Batch, k: int) -> int:
         """Splitting the targets reads them once, but takes enough of them, and heaps for each part."""
-        many = len(self.whole.v) >= 32 * TILE * self.threads and k <= TILE
+        many = self.targets >= 32 * TILE * self.threads and k <= TILE
         return self.threads if many or batch.size < self.threads else 1
 
     def _launch(self, batch: Batch, parts: int) -> harvest.Launch:
         index, division = self.index, Division(parts, batch.start, int(self.wanted.where is not None))
-        targets = index.columns.view(torch.int32), index.order, index.counts, self.eligible
+        targets = index.columns, index.order, index.counts, self.eligible
         rest = *self.scratch, batch.ranks, batch.spans, batch.rows, *targets, division, self.whole.weighting
         return lambda *harvested: _scan(self.threads, *harvested, *rest)
 

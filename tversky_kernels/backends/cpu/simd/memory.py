@@ -276,6 +276,17 @@ def carve(typing: Any, matrix: Any, start: Any, rows: Any, columns: Any) -> Any:
 
 
 @intrinsic
+def in_halves(typing: Any, matrix: Any) -> Any:
+    """A matrix of int64 as one of int32."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        address, rows, columns = cgutils.unpack_tuple(builder, args[0], 3)
+        return cgutils.make_anonymous_struct(builder, [address, rows, builder.add(columns, columns)])
+
+    return Matrix(torch.int32)(matrix), emit
+
+
+@intrinsic
 def copy_transposed(typing: Any, out: Any, source: Any, row: Any, column: Any) -> Any:
     """Copy the square of `lanes` × `lanes` elements at source[row, column] to out[column, row]. It must fit."""
 
