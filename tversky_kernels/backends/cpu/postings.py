@@ -123,10 +123,10 @@ def _fetch(postings: Matrix, buckets: Matrix, shift: int, u: Matrix, u_starts: M
         for one in range(start, stop):
             bucket = min(max(elements(u)[one] >> shift, 0), buckets.columns - 1)
             if ahead == i + 1:
-                prefetch(postings, elements(buckets)[bucket])
-                prefetch(postings, elements(buckets)[bucket] + 2 * BUCKET)
+                prefetch(postings, elements(buckets)[bucket], 2)
+                prefetch(postings, elements(buckets)[bucket] + 2 * BUCKET, 2)
             else:
-                prefetch(buckets, bucket)
+                prefetch(buckets, bucket, 2)
 
 
 class Facts(NamedTuple):

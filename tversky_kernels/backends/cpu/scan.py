@@ -131,9 +131,17 @@ def _tile_at(step: int, route: Route) -> int:
 
 
 @inlined
-def _fetch(columns: Matrix, column: int, tile: int) -> None:
-    for word in range(0, TILE_WORDS, LINE_WORDS):
-        prefetch(columns, column * columns.columns + tile * TILE_WORDS + word)
+def _fetch(columns: Matrix, tile: int, ranks: Matrix, query: Query, lacking: int, turn: int, turns: int) -> None:
+    """Many queries read nearly every column between them, and take turns at fetching. A few fetch their own."""
+    if turns * query.ones > columns.rows:
+        for column in range(turn, columns.rows, turns):
+            for word in range(0, TILE_WORDS, LINE_WORDS):
+                prefetch(columns, column * columns.columns + tile * TILE_WORDS + word, 2)
+    else:
+        likely = groups(lacking + GROUP, 2 * GROUP) * 2 * GROUP  # to be read before every count has overflowed
+        for at in range(query.start, query.start + min(query.ones, likely)):
+            for word in range(0, TILE_WORDS, LINE_WORDS):
+                prefetch(columns, elements(ranks)[at] * columns.columns + tile * TILE_WORDS + word, 1)
 
 
 @inlined
@@ -198,7 +206,6 @@ def _scan(
         queries, steps, work = groups(spans.rows - first_query, apart), groups(tiles, stripe * parts) * stripe, 0
         route = Route(part, parts, stripe, first_tile, tiles)
         step, turn = divmod(elements(basket.state)[PLACE], queries)
-        fetched = groups(columns.rows, queries)
         while step < steps and may_go_on(basket, work, TILE):
             tile, ahead = _tile_at(step, route), _tile_at(step + 1, route)
             while tile >= 0 and turn < queries and may_go_on(basket, work, TILE):
@@ -209,14 +216,7 @@ def _scan(
                 lacking = _most_lacking(basket, query, counts, tile, w)
                 if lacking < 0:
                     continue
-                # Many queries read nearly every column between them, and take turns at fetching the next tile's.
-                if fetched < ones:
-                    for column in range((turn - 1) * fetched, min(turn * fetched, columns.rows)):
-                        _fetch(columns, column, ahead)
-                else:
-                    likely = groups(lacking + GROUP, 2 * GROUP) * 2 * GROUP  # to be read before all have overflowed
-                    for at in range(start, start + min(ones, likely)):
-                        _fetch(columns, elements(ranks)[at], ahead)
+                _fetch(columns, ahead, ranks, query, lacking, turn - 1, queries)
                 depth, word = depth_for(lacking), tile * TILE_WORDS
                 tally = Tally(planes, depth, (1 << depth) - 1 - lacking)
                 alive = load_run(eligible, word, VECTORS) if division.masked else ~zeros(columns, 1, VECTORS)

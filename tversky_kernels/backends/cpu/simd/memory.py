@@ -238,17 +238,19 @@ def _run(builder: Any, matrix: Matrix, tile: Tile, args: Any) -> list[Any]:
     return [builder.bitcast(builder.gep(start, [INT64(offset)]), tile.vector.as_pointer()) for offset in offsets]
 
 
-@intrinsic
-def prefetch(typing: Any, matrix: Any, index: Any) -> Any:
-    """Start bringing the line at a flat index into the second cache. Any index is safe."""
+@intrinsic(prefer_literal=True)
+def prefetch(typing: Any, matrix: Any, index: Any, level: Any) -> Any:
+    """Start bringing the line at a flat index into the cache of `level`, a constant. Any index is safe."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
         address = builder.add(builder.extract_value(args[0], 0), builder.mul(args[1], INT64(matrix.format.itemsize)))
         declared = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, INT32, INT32, INT32])
         function = cgutils.get_or_insert_function(builder.module, declared, "llvm.prefetch.p0")
-        builder.call(function, [builder.inttoptr(address, cgutils.voidptr_t), INT32(0), INT32(2), INT32(1)])
+        builder.call(
+            function, [builder.inttoptr(address, cgutils.voidptr_t), *map(INT32, (0, 4 - level.literal_value, 1))]
+        )
 
-    return types.none(matrix, types.int64), emit
+    return types.none(matrix, types.int64, level), emit
 
 
 @intrinsic
