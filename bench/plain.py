@@ -56,7 +56,7 @@ def measures_of(
 ) -> tuple[Tensor, Tensor, Tensor]:
     if intersection in ("max", "mean") or "pooled" in intersection or difference != "ignorematch":
         u, v = dot(a, present(b)), dot(present(a), b)
-    if intersection in ("min", "max") or difference == "subtractmatch":
+    if intersection in ("min", "max") or difference in ("subtractmatch", "excess"):
         least = feature_sum("min", a, b)
     common = {
         "product": lambda: dot(a, b),
@@ -73,6 +73,8 @@ def measures_of(
     if difference == "subtractmatch":
         return common, u - least, v - least
     a_only, b_only = dot(a, absent(b)), dot(absent(a), b)
+    if difference == "excess":
+        return common, a_only + u - least, b_only + v - least
     if difference == "pooled_subtractmatch":
         return common, a_only + (u - v).relu(), b_only + (v - u).relu()
     return common, a_only, b_only

@@ -30,7 +30,7 @@ TARGETS = [
 ]
 REDUCTIONS = [
     *({"intersection": name} for name in reference.INTERSECTIONS),
-    *({"difference": name} for name in ("subtractmatch", "pooled_subtractmatch")),
+    *({"difference": name} for name in ("subtractmatch", "excess", "pooled_subtractmatch")),
     {"model": "ratio"},
 ]
 SHAPES = [

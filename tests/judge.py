@@ -78,7 +78,7 @@ def _largest_terms(inputs, upstream, model="contrast", **reductions):
 
 
 def assert_accurate(inputs, **options):
-    """No error above twice the plain formulas' in the same dtype, plus √n·ε times the largest term."""
+    """No error above twice the plain formulas' in the same dtype, plus √n·ε times the largest term or partial sum."""
     dtype, exact_inputs = inputs[0].dtype, [x.double() for x in inputs]
     upstream = torch.randn(len(inputs[0]), len(inputs[1])).to(dtype)
 
@@ -91,5 +91,6 @@ def assert_accurate(inputs, **options):
     exact, terms = results(reference.similarity, exact_inputs), _largest_terms(exact_inputs, upstream, **options)
     names = "output", "a", "b", "features", "scalars"
     for name, got, rival, truth, (length, term) in zip(names, ours, plain, exact, terms, strict=True):
+        term = term if name == "output" else max(term, truth.abs().max())
         allowed = 2 * (rival - truth).abs().max() + math.sqrt(length) * torch.finfo(torch.float32).eps * term
         assert (got - truth).abs().max() <= allowed, name

@@ -32,6 +32,13 @@ def test_sizes_that_reach_the_matrix_library(two_threads, library_products, dtyp
     assert_accurate(problem(131, 14, 700, 150, dtype), **options)
 
 
+@pytest.mark.parametrize("options", KINDS[:2], ids=label)
+def test_the_rule_holds_for_long_sums_on_any_seed(library_products, options):
+    for seed in range(20):
+        torch.manual_seed(seed)
+        assert_accurate(problem(24, 32, 2048, 24, torch.float32), **options)
+
+
 def test_long_backward_sums_are_split(backend, library_products, monkeypatch):
     monkeypatch.setattr("tversky_kernels.backends.cpu.products.TRANSPOSED_ELEMENTS", 1)
     assert_accurate(
