@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-narrow test-avx2 test-sse2 lint bench report gpu-check gpu-sanitize
+.PHONY: demo test test-narrow test-avx2 test-sse2 lint bench bench-avx2 report gpu-check gpu-sanitize
 
 demo: .venv/has-demo
 	$(BIN)/python examples/digits.py
@@ -11,9 +11,9 @@ test: .venv/has-test
 
 # What a processor with narrower vectors would run: our kernels, and PyTorch's libraries too.
 AVX2 := NUMBA_CPU_NAME=haswell NUMBA_CPU_FEATURES=+avx2,+fma,+f16c,+bmi2,+popcnt \
-	ATEN_CPU_CAPABILITY=avx2 ONEDNN_MAX_CPU_ISA=AVX2 MKL_ENABLE_INSTRUCTIONS=AVX2
+	ATEN_CPU_CAPABILITY=avx2 ONEDNN_MAX_CPU_ISA=AVX2 MKL_ENABLE_INSTRUCTIONS=AVX2 FAISS_OPT_LEVEL=AVX2 FAISS_SIMD_LEVEL=AVX2
 SSE2 := NUMBA_CPU_NAME=generic ATEN_CPU_CAPABILITY=default ONEDNN_MAX_CPU_ISA=SSE41 MKL_ENABLE_INSTRUCTIONS=SSE4_2
-KERNEL_TESTS := $(patsubst %,tests/test_%.py,formulas inputs ops loss topk vectors binary memory)
+KERNEL_TESTS := $(patsubst %,tests/test_%.py,formulas inputs ops loss topk panels coarse vectors binary memory)
 CPU_TESTS := OMP_NUM_THREADS=1 $(BIN)/pytest -q $(filter-out %_ops.py,$(KERNEL_TESTS)) -k "not triton and not torch"
 
 test-narrow: .venv/has-test
@@ -32,6 +32,9 @@ lint: .venv/has-test
 
 bench: .venv/has-bench
 	$(BIN)/pytest bench -q -s --benchmark-quiet
+
+bench-avx2: .venv/has-bench
+	$(AVX2) $(BIN)/pytest bench/test_scores.py bench/test_models.py bench/test_search.py -q -s --benchmark-quiet
 
 report: .venv/has-test
 	$(BIN)/python -m bench.report

@@ -1,6 +1,7 @@
 """Running races under pytest-benchmark, and writing bench/results/<device>.json."""
 
 import json
+import os
 import re
 import subprocess
 import time
@@ -14,7 +15,19 @@ from bench import race as racing
 from bench import roofline
 
 RESULTS = Path(__file__).parent / "results"
-PACKAGES = {"torch", "triton", "numba", "numpy", "rdkit", "fpsim2", "numkong", "scipy", "pykeops", "transformers"}
+PACKAGES = {
+    "torch",
+    "triton",
+    "numba",
+    "numpy",
+    "rdkit",
+    "fpsim2",
+    "numkong",
+    "faiss-cpu",
+    "scipy",
+    "pykeops",
+    "transformers",
+}
 STARTED = time.monotonic()
 
 
@@ -38,7 +51,9 @@ def _device_name():
     from cpuinfo import get_cpu_info
 
     info = get_cpu_info()
-    return f"{info['brand_raw']} family {info.get('family')}, {torch.get_num_threads()} threads"
+    held_to = os.environ.get("ATEN_CPU_CAPABILITY")
+    name = f"{info['brand_raw']} family {info.get('family')}, {torch.get_num_threads()} threads"
+    return f"{name}, held to {held_to.upper()}" if held_to else name
 
 
 @pytest.fixture(scope="session")

@@ -7,7 +7,7 @@ from importlib.util import find_spec
 import torch
 
 import tversky_kernels as tk
-from bench import plain
+from bench import folded, plain
 from bench.race import DEVICE, Race, Work
 from tversky_kernels.core.plan import make_plan
 
@@ -87,17 +87,15 @@ def scores(shape: tuple[int, ...], dtype: torch.dtype, training: bool = True, **
 
 
 def with_details(race: Race, shape: tuple[int, ...], **options: str) -> Race:
-    """Add peak memory, KeOps where it applies, and on a CPU the library without oneDNN."""
-
-    def without_onednn():
-        torch.backends.mkldnn.enabled = False
-        try:
-            return race.ours()
-        finally:
-            torch.backends.mkldnn.enabled = True
-
-    if DEVICE == "cpu":
-        race.others["ours without oneDNN"] = without_onednn
+    """Add peak memory, the tuned rival, and KeOps where it applies."""
+    tuned, inputs = partial(folded.similarity, **options), tensors(shape, MAIN_DTYPE, True)
+    if race.work.elements:
+        race.tuned["same library"] = stepper(partial(tuned, feature_sum=compiled(plain.broadcast_sum)), inputs)
+    else:
+        race.tuned |= {
+            "same library": stepper(tuned, inputs),
+            "same library compiled": stepper(compiled(tuned), inputs),
+        }
     if race.work.elements and find_spec("pykeops"):
         keops = partial(plain.similarity, feature_sum=plain.keops_sum, **options)
         race.rivals["KeOps"] = stepper(keops, tensors(shape, torch.float32, True))

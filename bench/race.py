@@ -26,13 +26,14 @@ class Work:
 
 @dataclass
 class Race:
-    """`ours` is judged against the fastest of `rivals`. `others` are shown beside them."""
+    """`ours` is judged against the fastest of `rivals`, and again with the `tuned`. `others` are only shown."""
 
     ours: Callable[[], object]
     rivals: dict[str, Callable[[], object]]
     others: dict[str, Callable[[], object]] = field(default_factory=dict)
     work: Work | None = None
     memory: bool = False
+    tuned: dict[str, Callable[[], object]] = field(default_factory=dict)
 
 
 def synchronize() -> None:
@@ -69,7 +70,7 @@ class Entrant:
 
 def run(race: Race, benchmark) -> dict:
     """Median seconds a call for each entrant, or None for one that ran out of memory."""
-    calls, entrants = {"ours": race.ours, **race.rivals, **race.others}, {}
+    calls, entrants = {"ours": race.ours, **race.rivals, **race.tuned, **race.others}, {}
     for name, call in calls.items():
         try:
             entrants[name] = Entrant(call)
@@ -95,6 +96,7 @@ def run(race: Race, benchmark) -> dict:
     result = {
         "seconds": {name: statistics.median(entrants[name].times) if name in entrants else None for name in calls},
         "rivals": rivals,
+        "tuned": list(race.tuned),
     }
     if race.memory:
         result["peak_bytes"] = {name: peak_bytes(entrant.call, DEVICE) for name, entrant in entrants.items()}

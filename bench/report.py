@@ -19,18 +19,17 @@ def duration(seconds):
     return f"{float(f'{seconds * scale:.3g}'):g} {unit}"
 
 
-def best_rival(cell):
-    return min(cell["seconds"][name] or float("inf") for name in cell["rivals"])
-
-
-def speed_up(cell):
-    return best_rival(cell) / cell["seconds"]["ours"]
+def speed_up(cell, tuned=()):
+    return min(cell["seconds"][name] or float("inf") for name in (*cell["rivals"], *tuned)) / cell["seconds"]["ours"]
 
 
 def columns_of(cell):
     if "figures" in cell:
         return {name: f"{value:,.0f}" if value >= 100 else f"{value:.3g}" for name, value in cell["figures"].items()}
-    columns = {"speed-up": f"{speed_up(cell):.2f}×"} | {name: duration(time) for name, time in cell["seconds"].items()}
+    columns = {"speed-up": f"{speed_up(cell):.2f}×"}
+    if cell.get("tuned"):
+        columns["over tuned"] = f"{speed_up(cell, cell['tuned']):.2f}×"
+    columns |= {name: duration(time) for name, time in cell["seconds"].items()}
     if "roofline_seconds" in cell:
         columns["of roofline"] = f"{cell['roofline_seconds'] / cell['seconds']['ours']:.0%}"
     if peaks := cell.get("peak_bytes"):

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import tversky_kernels as tk
-from bench import plain, problems
+from bench import folded, plain, problems
 from bench.memory import peak_bytes
 from bench.problems import MAIN_DTYPE, compiled, describe, stepper, tensors
 from bench.race import DEVICE, Race, seconds
@@ -14,26 +14,42 @@ from bench.race import DEVICE, Race, seconds
 WIDTH, FEATURES, CLASSES = 768, 1024, 50_257
 
 
-def loss_steps(shape):
-    """Ours, plain and plain compiled."""
+def loss_steps(shape, ignored=0.0):
     inputs, target = tensors(shape, MAIN_DTYPE, True), torch.randint(shape[3], shape[:1], device=DEVICE)
+    target[torch.randperm(len(target))[: int(ignored * len(target))]] = -100
 
-    def loss(module, a, b, features, *scalars):
-        return module.cross_entropy(a, b, features, target, *scalars, scale=shape[2] ** -0.5)
+    def of(function):
+        return lambda a, b, features, *scalars: function(a, b, features, target, *scalars, scale=shape[2] ** -0.5)
 
-    return [
-        stepper(function, inputs)
-        for function in (partial(loss, tk), partial(loss, plain), compiled(partial(loss, plain)))
-    ]
+    losses = {"ours": of(tk.cross_entropy)}
+    for name, loss in ("plain", of(plain.cross_entropy)), ("same library", of(folded.cross_entropy)):
+        losses |= {name: loss, f"{name} compiled": compiled(loss)}
+    if hasattr(torch.nn.functional, "linear_cross_entropy"):
+        losses["`linear_cross_entropy`"] = of(folded.linear_cross_entropy)
+    return {name: stepper(loss, inputs) for name, loss in losses.items()}
+
+
+def test_the_tuned_rivals_compute_the_same_loss():
+    steps = loss_steps((600, 20, 30, 40), ignored=0.5)
+    expected = steps["plain"]()
+    for name in steps.keys() & {"ours", "same library", "`linear_cross_entropy`"}:
+        torch.testing.assert_close(steps[name](), expected)
 
 
 @pytest.mark.headline
 def test_loss(enter):
     shape = (1024 if DEVICE == "cpu" else 8192, WIDTH, FEATURES, CLASSES)
-    ours, eager, fused = loss_steps(shape)
-    race = Race(ours, {"plain": eager, "plain compiled": fused}, work=problems.work_of(shape, MAIN_DTYPE, True))
-    name = describe(shape, MAIN_DTYPE, name="fused loss")
-    enter("Training", name, problems.with_details(race, shape), 2 if DEVICE == "cpu" else 1)
+    steps, work = loss_steps(shape), problems.work_of(shape, MAIN_DTYPE, True)
+    ours, rivals = steps.pop("ours"), {name: steps.pop(name) for name in ("plain", "plain compiled")}
+    race = Race(ours, rivals, work=work, memory=True, tuned=steps)
+    enter("Training", describe(shape, MAIN_DTYPE, name="fused loss"), race, 2 if DEVICE == "cpu" else 1)
+
+
+def test_ignored_targets(enter):
+    shape = (8192, WIDTH, FEATURES, CLASSES)
+    few, every = (loss_steps(shape, ignored)["ours"] for ignored in (0.75, 0))
+    name = describe(shape, MAIN_DTYPE, name="three quarters ignored")
+    enter("Ignored targets", name, Race(few, {"none ignored": every}), 3 if DEVICE == "cpu" else None)
 
 
 @pytest.mark.parametrize(
@@ -47,8 +63,9 @@ def test_loss(enter):
 )
 def test_loss_memory(results, shape, rivals):
     steps, figures = loss_steps(shape), {}
-    for name, step in zip(["ours", "plain", "plain compiled"][: 3 if rivals else 1], steps, strict=False):
-        figures[f"{name}, MiB"] = peak_bytes(step, DEVICE) / 2**20
+    for name, step in steps.items():
+        if name == "ours" or (rivals and "same library" not in name):
+            figures[f"{name}, MiB"] = peak_bytes(step, DEVICE) / 2**20
     figures["one logit matrix, MiB"] = shape[0] * shape[3] * MAIN_DTYPE.itemsize / 2**20
     results("Peak memory of the loss", describe(shape, MAIN_DTYPE), {"figures": figures})
 

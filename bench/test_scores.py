@@ -7,7 +7,7 @@ import torch
 
 import reference
 import tversky_kernels as tk
-from bench import plain, problems
+from bench import folded, plain, problems
 from bench.memory import peak_bytes
 from bench.problems import MAIN_DTYPE, describe, stepper, tensors, versus, work_of
 from bench.race import DEVICE
@@ -20,10 +20,10 @@ TARGETS = [
     ((256, 2048, 224, 555), {}, 2, 1),
     (LARGE, {}, 2, 1),
     ((256, 768, 1024, 16384), {}, 2, 1),
-    (SMALL, {}, 1.5, 2),
-    (PER_FEATURE, MINIMA, 2.5, 3),
-    *((PER_FEATURE, {"intersection": name}, 2.5, 3) for name in ("min", "max", "softmin")),
-    (PER_FEATURE, {"difference": "subtractmatch"}, 2.5, 3),
+    (SMALL, {}, 1.8, 2),
+    (PER_FEATURE, MINIMA, 3, 3),
+    *((PER_FEATURE, {"intersection": name}, 3, 3) for name in ("min", "max", "softmin")),
+    (PER_FEATURE, {"difference": "subtractmatch"}, 3, 3),
     (LARGE, {"model": "ratio"}, 1.8, 1),
     (LARGE, {"intersection": "pooled_min"}, 1.8, 1),
     (LARGE, {"intersection": "pooled_softmin", "difference": "pooled_subtractmatch"}, 1.8, 1),
@@ -45,10 +45,11 @@ dtypes = pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=[
 modes = pytest.mark.parametrize("training", [True, False], ids=["training", "inference"])
 
 
-@pytest.mark.parametrize("options", [*REDUCTIONS, MINIMA], ids=str)
+@pytest.mark.parametrize("options", [{}, *REDUCTIONS, MINIMA], ids=str)
 def test_the_rival_computes_the_same_scores(options):
     inputs = tensors(SMALL, torch.float64, False)
-    torch.testing.assert_close(plain.similarity(*inputs, **options), tk.similarity(*inputs, **options))
+    for rival in plain, folded:
+        torch.testing.assert_close(rival.similarity(*inputs, **options), tk.similarity(*inputs, **options))
 
 
 @pytest.mark.headline

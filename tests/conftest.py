@@ -1,6 +1,8 @@
 import os
 from contextlib import contextmanager, nullcontext
+from functools import cache
 from importlib.util import find_spec
+from inspect import unwrap
 
 import pytest
 import torch
@@ -51,13 +53,25 @@ def backend(request):
         yield name
 
 
+@pytest.fixture
+def force_single_pass(monkeypatch):
+    """Turns the CPU's single pass on or off for every shape."""
+    from tversky_kernels.backends.cpu import small
+
+    def force(single):
+        monkeypatch.setattr(small, "pays", lambda *_: single)
+        monkeypatch.setattr(small, "_launch", cache(unwrap(small._launch)))
+
+    return force
+
+
 @pytest.fixture(params=["torch", "cpu single pass", "cpu project once", "triton single pass", "triton project once"])
-def path(request, monkeypatch):
+def path(request, monkeypatch, force_single_pass):
     """Each backend, forced down each of its paths whatever the shape."""
     single = "single" in request.param
     with running_on(request.param.split()[0]) as name:
         if name == "cpu":
-            monkeypatch.setattr("tversky_kernels.backends.cpu.small.pays", lambda *_: single)
+            force_single_pass(single)
         elif name == "triton":
             from tversky_kernels.backends.triton import single_pass, single_pass_backward
 

@@ -50,13 +50,14 @@ for name in "cpu", "triton":
 
 
 @pytest.mark.parametrize("failing", ["forward", "backward"])
-def test_a_kernel_that_does_not_compile(monkeypatch, failing):
+def test_a_kernel_that_does_not_compile(force_single_pass, monkeypatch, failing):
     from tversky_kernels.backends.cpu.simd.kernel import Kernel
 
     def broken(team, *args):
         return object()
 
     monkeypatch.setattr("tversky_kernels.backends._fastest", {})
+    force_single_pass(True)
     monkeypatch.setattr(f"tversky_kernels.backends.cpu.small.{failing}_kernel", lambda *_: Kernel(broken))
     inputs = problem()
     with tk.use_backend("cpu"), pytest.raises(RuntimeError, match="cannot compile a kernel"):

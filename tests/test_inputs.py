@@ -12,8 +12,9 @@ some_kinds = pytest.mark.parametrize("options", KINDS[:3], ids=label)
 
 
 @pytest.fixture
-def library_products(monkeypatch):
-    monkeypatch.setattr("tversky_kernels.backends.cpu.small.pays", lambda *_: False)
+def library_products(force_single_pass, monkeypatch):
+    force_single_pass(False)
+    monkeypatch.setattr("tversky_kernels.backends.cpu.products.SHALLOW", 0)
 
 
 @pytest.mark.parametrize("size", [1, 19, 63, 65, 257])
@@ -39,8 +40,7 @@ def test_the_rule_holds_for_long_sums_on_any_seed(library_products, options):
         assert_accurate(problem(24, 32, 2048, 24, torch.float32), **options)
 
 
-def test_long_backward_sums_are_split(backend, library_products, monkeypatch):
-    monkeypatch.setattr("tversky_kernels.backends.cpu.products.TRANSPOSED_ELEMENTS", 1)
+def test_long_backward_sums(backend, library_products):
     assert_accurate(
         problem(2100, 24, 24, 24, torch.float32) if backend != "triton" else problem(1100, 4, 4, 3, torch.float32)
     )

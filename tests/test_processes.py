@@ -89,14 +89,14 @@ for name in {}:
 
 @pytest.mark.parametrize("suffix", ["nbi", "nbc"])
 def test_a_truncated_cache_is_compiled_again(tmp_path, monkeypatch, suffix):
-    from tversky_kernels.backends.cpu import elementwise
+    from tversky_kernels.backends.cpu import elementwise, settings
     from tversky_kernels.backends.cpu.simd.kernel import Kernel
 
     monkeypatch.setattr("numba.core.config.CACHE_DIR", str(tmp_path))
     x = torch.randn(16, 20)
     for kept in 0, 100, None:
-        Kernel(elementwise.transpose)(1, out := torch.empty(20, 16), x)
-        assert torch.equal(out, x.T)
+        Kernel(elementwise.finish)(1, out := torch.empty(16, 20), x, None, settings.Settings(scale=2.0))
+        assert torch.equal(out, 2 * x)
         (file,) = tmp_path.rglob(f"*.{suffix}")
         assert file.stat().st_size > 100
         file.write_bytes(file.read_bytes()[:kept])

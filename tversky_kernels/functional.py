@@ -6,12 +6,14 @@ In all of them, `features` is the bank [K, d], or None if the objects already ho
 """
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any, Literal, NamedTuple, Unpack
 
 import torch
 from torch import Tensor
 
 from tversky_kernels.backends.choice import AUTO, PLAIN, choice
+from tversky_kernels.core.fixed import note_search
 from tversky_kernels.core.options import MeasureOptions, ScoreOptions
 from tversky_kernels.core.torch_private import is_exporting, is_jit_tracing
 from tversky_kernels.core.values import TopK
@@ -90,8 +92,11 @@ def _check_prepared(b: Prepared, features: Tensor | None, options: MeasureOption
 def prepare(b: Tensor, features: Tensor | None, *, normalize: bool = False) -> Prepared:
     """Project fixed targets once. The result is accepted in place of `b`, and later changes do not reach it."""
     _check_tensors(features, b=b)
-    bank = None if features is None else features.detach().clone()
-    return Prepared(_call(public.project, b.detach(), bank, normalize=normalize), bank, normalize)
+    # An ordinary tensor counts its changes, which lets a backend keep what it derives from one.
+    inferring = not torch.compiler.is_compiling() and torch.is_inference_mode_enabled()
+    with torch.inference_mode(False) if inferring else nullcontext():
+        bank = None if features is None else features.detach().clone()
+        return Prepared(_call(public.project, b.detach(), bank, normalize=normalize), bank, normalize)
 
 
 def similarity(
@@ -157,6 +162,8 @@ def topk(
     `where` is a bool mask [M] of the rows to consider. A place that none fills holds the index −1 and the value −inf.
     """
     objects = _objects(a, b, features, options)
+    if isinstance(b, Prepared) and not torch.compiler.is_compiling():
+        note_search(b.projections)
     where = where if where is None else torch.as_tensor(where, device=a.device)
     return TopK(*_call(public.topk, *objects, k, *as_scalars(a, theta, alpha, beta), where, **options))
 

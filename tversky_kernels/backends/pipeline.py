@@ -50,6 +50,10 @@ class Backend(Primitives):
         )
         return Gradients(da if needs.da else None, db, None, dscalars)
 
+    def shortlist(self, problem: Problem, k: int) -> Tensor | None:
+        """In order, some rows of b that are sure to include the best k for every row of a. None is all of them."""
+        return None
+
     def offer(self, ranking: Ranking, problem: Problem, start: int) -> None:
         """Rank a block of scores, whose first column is target `start`."""
         ranking.offer(self.forward(problem, problem.a.dtype, False).out, start)

@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+_CPU = torch.device("cpu")
+
 
 def _find(path: str, otherwise: Any = None) -> Any:
     try:
@@ -29,12 +31,17 @@ def _autocast_off() -> Iterator[None]:
 
 no_autocast = _find("_C._DisableAutocast", _autocast_off)
 _has_autocast = _find("_C._is_autocast_available", torch.amp.is_autocast_available)
+_any_autocast = _find("_C._is_any_autocast_enabled", lambda: True)
 is_jit_tracing = _find("_C._is_tracing", torch.jit.is_tracing)
 assert_on_device = _find("_assert_async")
 # PyTorch 2.11's compiler reads `is_exporting()` as always true.
 is_exporting = _variable(torch.compiler, "_is_exporting_flag", torch.compiler.is_exporting)
 onednn_linear = _find("ops.mkldnn._linear_pointwise.default")
 has_avx512_bfloat16 = _find("cpu._is_avx512_bf16_supported", lambda: False)
+# What compiled graphs allocate with. It takes half the time of `torch.empty`.
+empty_strided_cpu = _find(
+    "_C._dynamo.guards._empty_strided_cpu", lambda *layout: torch.empty(layout[0], dtype=layout[2], device="cpu")
+)
 EXTENSION_FILE = _find("_C.__file__")  # it links PyTorch's OpenMP
 
 # Where these cannot be asked, the answer is the one that sends a call through the dispatcher.
@@ -50,8 +57,14 @@ _running_node = _find("_C._current_autograd_node", lambda: None)
 
 
 def is_autocast(device: torch.device) -> bool:
-    kind = device.type
-    return _has_autocast(kind) and torch.is_autocast_enabled(kind)
+    if device == _CPU and not _any_autocast():  # asking for a device's type takes longer
+        return False
+    return _has_autocast(device.type) and torch.is_autocast_enabled(device.type)
+
+
+def apply_untransformed(function: Any) -> Callable[..., Any]:
+    """An `autograd.Function`'s `apply`, without the part in Python that only serves `torch.func`."""
+    return getattr(super(torch.autograd.Function, function), "apply", function.apply)
 
 
 def running_node_number() -> int | None:

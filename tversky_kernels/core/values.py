@@ -30,7 +30,8 @@ class Problem(NamedTuple):
 
     @property
     def pairs(self) -> tuple[int, ...]:
-        return (*self.a.shape[:-1], self.b.shape[-2])
+        a, b = self.a.shape, self.b.shape  # slicing a `Size` is slow
+        return (a[0], b[0]) if len(a) == 2 else (a[0], a[1], b[1])
 
     def between(self, a: Tensor, b: Tensor, features: Tensor | None = None) -> "Problem":
         return Problem(a, b, features, self.theta, self.alpha, self.beta, self.bias, self.plan)
@@ -39,7 +40,10 @@ class Problem(NamedTuple):
         """A traced graph can hand a private op other shapes than those that were checked."""
         a, b, bank, bias = self.a.shape, self.b.shape, self.features, self.bias
         fits = (
-            len(a) == len(b) > 1 and a[:-2] == b[:-2] and a[-1] == b[-1] and (bank is None or bank.shape[1:] == a[-1:])
+            len(a) == len(b) in (2, 3)
+            and a[:-2] == b[:-2]
+            and a[-1] == b[-1]
+            and (bank is None or bank.shape[1:] == a[-1:])
         )
         if not fits or (bias is not None and bias.shape != b[-2:-1]):
             shapes = {
@@ -48,8 +52,10 @@ class Problem(NamedTuple):
             raise ValueError(f"the shapes of a traced call do not fit together: {shapes}")
 
     def contiguous(self) -> "Problem":
-        a, b, features, bias = self.a.contiguous(), self.b.contiguous(), dense(self.features), dense(self.bias)
-        return Problem(a, b, features, self.theta, self.alpha, self.beta, bias, self.plan)
+        for x in self.a, self.b, self.features, self.bias:
+            if x is not None and not x.is_contiguous():
+                return Problem._make([*map(dense, self.tensors), self.plan])
+        return self
 
 
 class Saved(NamedTuple):
@@ -90,21 +96,23 @@ class TopK(NamedTuple):
 
 def new_scores(problem: Problem, dtype: torch.dtype, keep: bool, new: Allocate) -> Scored:
     """The output and, with `keep`, what backward will need."""
-    plan, pairs, narrow = problem.plan, problem.pairs, problem.a.dtype
-    pa = pb = None
+    plan, pairs = problem.plan, problem.pairs
+    out, pa, pb = new(plan.output_axes + pairs, dtype), None, None
     if keep and problem.features is not None:
-        count = problem.features.shape[0]
-        pa, pb = new((*pairs[:-1], count), narrow), new((*pairs[:-2], pairs[-1], count), narrow)
-    sums = new((len(plan.statistics), *pairs), accumulator(narrow)) if keep and not plan.folded else None
-    return Scored(new((*plan.output_axes, *pairs), dtype), Saved(pa, pb, sums))
+        count, narrow = (problem.features.shape[0],), problem.a.dtype
+        pa, pb = new(pairs[:-1] + count, narrow), new(pairs[:-2] + pairs[-1:] + count, narrow)
+    sums = new((len(plan.statistics), *pairs), accumulator(problem.a.dtype)) if keep and not plan.folded else None
+    return Scored(out, Saved(pa, pb, sums))
 
 
-def new_gradients(problem: Problem, needs: Needs, dtype: torch.dtype, new: Allocate) -> Gradients:
+def new_gradients(
+    problem: Problem, needs: Needs, dtype: torch.dtype, new: Allocate, of_scalars: torch.dtype | None = None
+) -> Gradients:
     return Gradients(
         new(problem.a.shape, dtype) if needs.da else None,
         new(problem.b.shape, dtype) if needs.db else None,
         new(problem.features.shape, dtype) if needs.dfeatures and problem.features is not None else None,
-        new((3,), scalar_dtype(problem)) if needs.dscalars else None,
+        new((3,), of_scalars or scalar_dtype(problem)) if needs.dscalars else None,
     )
 
 

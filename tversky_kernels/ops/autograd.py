@@ -47,9 +47,9 @@ def restore(ctx: Any) -> tuple[Problem, More]:
 def for_inputs(pullback: Pullback, problem: Problem) -> tuple[Tensor | None, ...]:
     dscalars: Any = (None,) * 3
     if pullback.dscalars is not None:
-        scalars = problem.theta, problem.alpha, problem.beta
-        parts = zip(pullback.dscalars.split_with_sizes((1, 1, 1)), scalars, strict=True)
-        dscalars = [part if scalar.dim() == 1 else part.view(scalar.shape) for part, scalar in parts]
+        dscalars, scalars = pullback.dscalars.split_with_sizes((1, 1, 1)), (problem.theta, problem.alpha, problem.beta)
+        if not problem.theta.ndim == problem.alpha.ndim == problem.beta.ndim == 1:
+            dscalars = map(Tensor.view_as, dscalars, scalars)
     return None, pullback.da, pullback.db, pullback.dfeatures, *dscalars, pullback.dbias, None
 
 

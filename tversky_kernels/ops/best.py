@@ -14,6 +14,8 @@ from tversky_kernels.core.values import Problem, TopK, dense
 from tversky_kernels.ops.registry import kernel_op
 from tversky_kernels.ops.routes import is_making_onnx
 
+FEW_SCORES = 1 << 16  # a backend may make these in one pass, projections included
+
 
 def _unfilled(problem: Problem, k: int, where: Tensor | None, backend: str) -> TopK:
     shape = (*problem.a.shape[:-1], k)
@@ -28,25 +30,35 @@ def rank(problem: Problem, k: int, where: Tensor | None, backend: str) -> TopK:
     if a.dim() == 3:
         each = [rank(problem.between(x, y, problem.features), k, where, backend) for x, y in zip(a, b, strict=True)]
         return TopK(*map(torch.stack, zip(*each, strict=True)))
-    if allowed is None:
-        return backends.run(backend, a.device, partial(_rank, problem, k, None))
-    found = backends.run(backend, a.device, partial(_rank, problem, min(k, len(allowed)), allowed))
+    found = backends.run(
+        backend, a.device, partial(_rank, problem, k if allowed is None else min(k, len(allowed)), allowed)
+    )
+    if allowed is None or len(allowed) >= k:
+        return found
     out = _unfilled(problem, k, where, backend)
-    out.values[:, : len(allowed)], out.indices[:, : len(allowed)] = found.values, allowed[found.indices]
+    out.values[:, : len(allowed)], out.indices[:, : len(allowed)] = found
     return out
 
 
 def _rank(problem: Problem, k: int, allowed: Tensor | None, backend: Backend) -> TopK:
-    a, b, features = problem.a, problem.b, dense(problem.features)
-    pa = backend.project(a.contiguous(), features)
-    rows, columns = blocks(len(a), len(b if allowed is None else allowed), pa.shape[1], backend.block_scores)
+    a, b, features = problem.a, problem.b, problem.features
+    allowed = backend.shortlist(problem, k) if allowed is None else allowed
+    n, m = a.shape[0], (b if allowed is None else allowed).shape[0]
+    rows, columns = blocks(n, m, a.shape[1] if features is None else features.shape[0], backend.block_scores)
     rankings = [backend.ranking(k) for _ in rows]
-    for j in columns:
-        pb = backend.project(b[j].contiguous() if allowed is None else b.index_select(0, allowed[j]), features)
-        for i, ranking in zip(rows, rankings, strict=True):
-            backend.offer(ranking, problem.between(pa[i], pb), j.start)
+    if allowed is None and n * m <= min(FEW_SCORES, backend.block_scores):
+        backend.offer(rankings[0], problem.contiguous(), 0)
+    else:
+        features = dense(features)
+        pa = backend.project(a.contiguous(), features)
+        for j in columns:
+            pb = backend.project(b[j].contiguous() if allowed is None else b.index_select(0, allowed[j]), features)
+            for i, ranking in zip(rows, rankings, strict=True):
+                backend.offer(ranking, problem.between(pa[i], pb), j.start)
     values, indices = joined(rankings)
-    return TopK(values.to(a.dtype), indices)
+    return TopK(
+        values if values.dtype == a.dtype else values.to(a.dtype), indices if allowed is None else allowed[indices]
+    )
 
 
 def plain_rank(problem: Problem, k: int, where: Tensor | None) -> TopK:

@@ -1,6 +1,7 @@
 """Named tuples in and out of an op, whose schema knows only a flat list."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from functools import cache
 from typing import Any
 
 from tversky_kernels.core.plan import Plan, plan_of
@@ -18,14 +19,28 @@ def fields(kinds: dict[str, Any]) -> dict[str, Any]:
 def flatten(values: Iterable[Any]) -> list[Any]:
     flat: list[Any] = []
     for value in values:
-        flat += flatten(value) if hasattr(value, "_fields") else [value.key if isinstance(value, Plan) else value]
+        if isinstance(value, tuple) and hasattr(value, "_fields"):
+            flat += flatten(value)
+        else:
+            flat.append(value.key if type(value) is Plan else value)
     return flat
 
 
 def unflatten(kind: Any, flat: Iterator[Any]) -> Any:
-    if hasattr(kind, "_fields"):
-        value = kind._make([unflatten(field, flat) for field in kind.__annotations__.values()])
+    return reader_of(kind)(flat)
+
+
+@cache
+def reader_of(kind: Any) -> Callable[[Iterator[Any]], Any]:
+    """A function that takes one value of that type from a flat list."""
+    if not hasattr(kind, "_fields"):
+        return (lambda flat: plan_of(next(flat))) if kind is Plan else next
+    readers = [reader_of(field) for field in kind.__annotations__.values()]
+
+    def read(flat: Iterator[Any]) -> Any:
+        value = kind._make([reader(flat) for reader in readers])
         if kind is Problem:
             value.check()
         return value
-    return plan_of(next(flat)) if kind is Plan else next(flat)
+
+    return read

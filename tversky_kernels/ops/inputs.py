@@ -30,28 +30,26 @@ def check_floating(name: str, tensor: Tensor, device: torch.device) -> None:
 
 def as_objects(features: Tensor | None, normalize: bool, **objects: Tensor) -> list[Any]:
     """The named objects and then the bank: checked, normalised, and in autocast's dtype if it is on."""
-    first_name, first = next(iter(objects.items()))
-    device = first.device
-    tensors: list[Any] = []
-    autocast = torch.get_autocast_dtype(device.type) if is_autocast(device) else None
     if features is not None:
-        if features.dim() != 2 or features.shape[0] == 0:
+        if features.ndim != 2 or features.shape[0] == 0:
             raise ValueError(f"features must be [K, d] with K ≥ 1; got {list(features.shape)}")
         objects["features"] = features
+    tensors: list[Any] = []
     for name, tensor in objects.items():
-        check_floating(name, tensor, device)
-        if tensor.dim() == 0 or tensor.shape[-1] == 0:
+        if not tensor.ndim or not (width := tensor.shape[-1]):
             raise ValueError(f"{name} must be [..., d] with d ≥ 1; got {list(tensor.shape)}")
-        if tensor.shape[-1] != first.shape[-1]:
-            raise ValueError(f"{name} has width {tensor.shape[-1]}, but {first_name} has width {first.shape[-1]}")
+        if not tensors:
+            first, device, first_width = name, tensor.device, width
+            autocast = torch.get_autocast_dtype(device.type) if is_autocast(device) else None
+        check_floating(name, tensor, device)
+        if width != first_width:
+            raise ValueError(f"{name} has width {width}, but {first} has width {first_width}")
         if normalize and name != "features":
             tensor = _unit(tensor)
         if autocast is not None and tensor.dtype != torch.float64:
             tensor = tensor.to(autocast)
         if tensors and tensor.dtype != tensors[0].dtype:
-            raise TypeError(
-                f"{name} is {tensor.dtype}, but {first_name} is {tensors[0].dtype}: cast one, or use autocast"
-            )
+            raise TypeError(f"{name} is {tensor.dtype}, but {first} is {tensors[0].dtype}: cast one, or use autocast")
         tensors.append(tensor)
     return tensors if features is not None else [*tensors, None]
 

@@ -29,7 +29,7 @@ def _nothing(
     problem: Problem, labels: Labels, weights: Tensor | None, needs: Needs, needs_bias: bool, backend: str
 ) -> Swept:
     wide, new = accumulator(problem.a.dtype), zeros_beside(problem.a)
-    gradients = new_gradients(problem, needs, wide, lambda shape, _: new(shape, wide))
+    gradients = new_gradients(problem, needs, wide, new, wide)
     dbias = new(problem.b.shape[:1], wide) if needs_bias else None
     return Swept(new((len(RowSums._fields), problem.a.shape[0]), wide), gradients, dbias)
 

@@ -11,8 +11,8 @@ from torch import Tensor
 
 from tversky_kernels.core.options import Options
 from tversky_kernels.core.revision import REVISION
-from tversky_kernels.core.torch_private import dispatch_modes, no_autocast, run_before_transforms
-from tversky_kernels.ops.flat import fields, flatten, unflatten
+from tversky_kernels.core.torch_private import dispatch_modes, is_ordinary, no_autocast, run_before_transforms
+from tversky_kernels.ops.flat import fields, flatten, reader_of, unflatten
 
 LIBRARY = torch.library.Library("tversky_kernels", "DEF")
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -66,18 +66,24 @@ def kernel_op(fake: Callable[..., Any] | None, by_row: tuple[str, ...] = ()) -> 
         parameters = [Parameter(n, Parameter.POSITIONAL_OR_KEYWORD, annotation=k) for n, k in fields(kinds).items()]
         op = _define(name, parameters, len(outputs))
 
+        readers = [reader_of(kind) for kind in kinds.values()]
+
         def run(body: Callable[..., Any], *args: Any) -> Any:
             flat = iter(args)
             with no_autocast():
-                result = body(*[unflatten(kind, flat) for kind in kinds.values()])
+                result = body(*[read(flat) for read in readers])
             if returns is Tensor:
                 return result
             # An op cannot return None, and no real output is bool.
-            return tuple(args[0].new_empty(0, dtype=torch.bool) if x is None else x for x in flatten(result))
+            return tuple([args[0].new_empty(size=(0,), dtype=torch.bool) if x is None else x for x in flatten(result)])
 
         @wraps(function)
         def call(*args: Any) -> Any:
-            out = op(*flatten(args))
+            flat = flatten(args)
+            if not torch.is_grad_enabled() and is_ordinary(*[x for x in flat if isinstance(x, Tensor)]):
+                with no_autocast():
+                    return function(*args)
+            out = op(*flat)
             return out if returns is Tensor else unflatten(returns, (None if x.dtype == torch.bool else x for x in out))
 
         LIBRARY.impl(name, partial(run, function), "CompositeExplicitAutograd" if fake else "CompositeImplicitAutograd")

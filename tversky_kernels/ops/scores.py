@@ -9,7 +9,13 @@ from torch import Tensor
 from tversky_kernels import backends
 from tversky_kernels.backends.choice import asked_for
 from tversky_kernels.core import plain
-from tversky_kernels.core.torch_private import has_tangents, is_differentiated, is_ordinary, no_autocast
+from tversky_kernels.core.torch_private import (
+    apply_untransformed,
+    has_tangents,
+    is_differentiated,
+    is_ordinary,
+    no_autocast,
+)
 from tversky_kernels.core.values import (
     Gradients,
     Needs,
@@ -121,6 +127,9 @@ class _Eager(torch.autograd.Function):
         return out
 
 
+_apply_eagerly = apply_untransformed(_Eager)
+
+
 def scores(problem: Problem, backend: str, dtype: torch.dtype) -> Tensor:
     tensors = problem.tensors
     if takes_plain_form(backend, *tensors):
@@ -128,7 +137,7 @@ def scores(problem: Problem, backend: str, dtype: torch.dtype) -> Tensor:
     trained = is_differentiated(*tensors)
     if is_ordinary(*tensors) and problem.a.numel() and problem.b.numel():
         if trained:
-            return _Eager.apply(Call(asked_for(backend), dtype), *problem)
+            return _apply_eagerly(Call(asked_for(backend), dtype), *problem)
         with no_autocast():
             return _forward(problem, Call(backend, dtype), False).out
     if trained:

@@ -7,12 +7,12 @@ import torch
 from torch import Tensor
 
 from tversky_kernels.backends.binary import Engine
-from tversky_kernels.backends.cpu import elementwise, products, small
+from tversky_kernels.backends.cpu import coarse, elementwise, products, small
 from tversky_kernels.backends.cpu.binary import CpuEngine
 from tversky_kernels.backends.cpu.buffers import empty, scalar_rows
+from tversky_kernels.backends.cpu.panels import make_pair_sums, make_pull
 from tversky_kernels.backends.cpu.ranking import HeapRanking
-from tversky_kernels.backends.cpu.reductions import TILE_COLUMNS, TILE_ROWS, make_pair_sums, make_pull
-from tversky_kernels.backends.cpu.settings import NONE, PROJECTION, UNUSED, Settings, make_settings
+from tversky_kernels.backends.cpu.settings import BY_OWN_KINDS, NONE, UNUSED, Settings, make_settings
 from tversky_kernels.backends.cpu.simd.kernel import Kernel
 from tversky_kernels.backends.cpu.simd.openmp import threads_for
 from tversky_kernels.backends.pipeline import Backend
@@ -27,21 +27,24 @@ _finish, _finish_backward = Kernel(elementwise.finish), Kernel(elementwise.finis
 
 @cache
 def _feature_kernels(kind: int) -> tuple[Kernel, Kernel]:
-    return Kernel(make_pair_sums(kind, TILE_ROWS, TILE_COLUMNS)), Kernel(make_pull(kind, TILE_ROWS, TILE_COLUMNS))
+    return Kernel(make_pair_sums(kind)), Kernel(make_pull(kind))
 
 
 class CpuBackend(Backend):
     block_scores = 1 << 20  # a block of scores stays in cache
 
     def forward(self, problem: Problem, dtype: torch.dtype, keep: bool) -> Scored:
-        if small.pays(problem, self.operand_dtype(problem).itemsize == 2):
-            return small.forward(problem, dtype)
+        if launch := small.launch_for(problem):
+            return small.forward(launch, problem, dtype)
         return super().forward(problem, dtype, keep)
 
     def backward(self, grad: Tensor, problem: Problem, saved: Saved, needs: Needs) -> Gradients:
-        if small.pays(problem, self.operand_dtype(problem).itemsize == 2):
-            return small.backward(grad, problem, saved, needs)
+        if launch := small.launch_for(problem):
+            return small.backward(launch, grad, problem, saved, needs)
         return super().backward(grad, problem, saved, needs)
+
+    def shortlist(self, problem: Problem, k: int) -> Tensor | None:
+        return coarse.shortlist(problem, k)
 
     def binary(self) -> Engine:
         return CpuEngine(self)
@@ -62,13 +65,22 @@ class CpuBackend(Backend):
     def matmul(
         self, x: Tensor, y: Tensor, dtype: torch.dtype | None = None, scale: float = 1.0, bias: Tensor | None = None
     ) -> Tensor:
-        if x.dtype != torch.bfloat16 or not products.has_bfloat16():
-            x, y = x.to(accumulator(x.dtype)), y.to(accumulator(x.dtype))
         sums = products.product(x, y)
         out = sums if dtype in (None, sums.dtype) else empty(sums.shape, dtype)
         if out is not sums or scale != 1 or bias is not None:
             _finish(threads_for(out.numel()), out, sums, bias, Settings(scale=scale))
         return out
+
+    def matmul_into(self, out: Tensor, x: Tensor, y: Tensor) -> None:
+        if products.suits_panels(x, y):
+            products.on_panels(out, x, y)
+        else:
+            super().matmul_into(out, x, y)
+
+    def matmul_add(self, total: Tensor, x: Tensor, y: Tensor) -> Tensor:
+        if products.suits_panels(x, y) and total.is_contiguous():
+            return products.on_panels(total, x, y, add=True)
+        return super().matmul_add(total, x, y)
 
     def operands(self, p: Tensor, kinds: Kinds, problem: Problem) -> Tensor:
         out = empty((*p.shape[:-1], len(kinds) * p.shape[-1]), self.operand_dtype(problem))
@@ -88,7 +100,8 @@ class CpuBackend(Backend):
         return WithScalars(out, rows)
 
     def feature_sums(self, out: Tensor, pa: Tensor, pb: Tensor, kind: int) -> None:
-        _feature_kernels(kind)[0](threads_for(pa.numel() * pb.shape[-2]), batch_of(pa), out, pa, pb, PROJECTION, UNUSED)
+        threads = threads_for(pa.numel() * pb.shape[-2])
+        _feature_kernels(kind)[0](threads, batch_of(pa), out, pa, pb, BY_OWN_KINDS[kind,], UNUSED)
 
     def feature_sums_backward(self, grad: Tensor, own: Tensor, other: Tensor, kind: int) -> Tensor:
         out, transposed = empty(own.shape, accumulator(own.dtype)), not grad.is_contiguous()

@@ -12,9 +12,9 @@ from torch import Tensor
 from tversky_kernels.backends.binary import Comparison, Engine, Found, Wanted, Weighting
 from tversky_kernels.backends.cpu import columns, ordering, postings, scan, weighted
 from tversky_kernels.backends.cpu.buffers import empty
+from tversky_kernels.backends.cpu.dots import TILE_COLUMNS, TILE_ROWS, make_dots
 from tversky_kernels.backends.cpu.elementwise import SPAN
-from tversky_kernels.backends.cpu.reductions import POPCOUNT, TILE_COLUMNS, TILE_ROWS, make_pair_sums
-from tversky_kernels.backends.cpu.settings import PROJECTION, UNUSED
+from tversky_kernels.backends.cpu.settings import POPCOUNT, PROJECTION, UNUSED
 from tversky_kernels.backends.cpu.simd.kernel import Kernel
 from tversky_kernels.backends.cpu.simd.memory import Matrix, elements, lanes, load
 from tversky_kernels.backends.cpu.simd.openmp import threads_for
@@ -51,7 +51,7 @@ def _finish(
             columns.store_scores(out, i, j, a_only, count, load(v_counts, 0, j), single, w)
 
 
-_shared = {rows: Kernel(make_pair_sums(POPCOUNT, rows, TILE_COLUMNS)) for rows in (1, TILE_ROWS)}
+_shared = {rows: Kernel(make_dots(POPCOUNT, rows, TILE_COLUMNS)) for rows in (1, TILE_ROWS)}
 
 
 def _fill_by_popcount(out: Tensor, u: Bits, v: Bits, weighting: Weighting) -> None:

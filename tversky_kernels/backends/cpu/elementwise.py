@@ -3,7 +3,7 @@
 from typing import Any
 
 from tversky_kernels.backends.cpu.settings import NONE, PLANES, Settings, f
-from tversky_kernels.backends.cpu.simd.memory import Matrix, carve, copy_transposed, elements, lanes, load, store, zeros
+from tversky_kernels.backends.cpu.simd.memory import Matrix, carve, elements, lanes, load, store, zeros
 from tversky_kernels.backends.cpu.simd.team import Team, groups, inlined, routine, share
 from tversky_kernels.backends.cpu.simd.tiles import first, lane_sums
 from tversky_kernels.core.plan import NO_PLANE
@@ -23,7 +23,7 @@ def _report(team: Team, dscalars: Matrix, totals: tuple[float, float, float], sc
     """Each thread has its own row, so that the order of additions is fixed."""
     if dscalars.address:
         for index in range(3):
-            elements(dscalars)[3 * team.member + index] += scale * totals[index]
+            elements(dscalars)[dscalars.columns * team.member + index] += scale * totals[index]
 
 
 @inlined
@@ -44,6 +44,15 @@ def operands(team: Team, out: Matrix, p: Matrix, kind: int, second: int, s: Sett
         for term in range(terms):
             for k in range(0, p.columns, lanes(p)):
                 store(out, i * terms + term, k, f.operand(load(p, i, k), second if term else kind, s))
+
+
+@routine
+def pull_one_row(team: Team, out: Matrix, grad: Matrix, other: Matrix, kind: int, s: Settings) -> None:
+    """`panels.pull` where each entry of the batch has one other row, which leaves nothing to add up."""
+    for i in share(team, out.rows):
+        g, row = elements(grad)[i], i // (out.rows // other.rows)
+        for k in range(0, out.columns, lanes(out)):
+            store(out, i, k, g * f.operand(load(other, row, k), kind, s))
 
 
 @routine
@@ -128,14 +137,3 @@ def finish_backward(team: Team, out: Matrix, dscalars: Matrix, grad: Matrix, sum
                     store(out, PLANES[s.layout, place], j, of_sums[place])
         totals = _add_lanes(totals, (theta, alpha, beta))
     _report(team, dscalars, totals, s.scale)
-
-
-@routine
-def transpose(team: Team, out: Matrix, source: Matrix) -> None:
-    """Both sides are at least a vector long. Squares at the edges overlap their neighbours."""
-    side, depth = lanes(source), 8 * lanes(source)
-    bands = groups(source.columns, side)
-    for unit in share(team, groups(source.rows, depth) * bands):
-        start, column = unit // bands * depth, min(unit % bands * side, source.columns - side)
-        for row in range(start, min(start + depth, source.rows), side):
-            copy_transposed(out, source, min(row, source.rows - side), column)

@@ -1,7 +1,7 @@
-"""The fastest matrix product that PyTorch has on this processor.
+"""The fastest matrix product on this processor: our own panels, oneDNN, or `torch.mm`.
 
-`torch.mm` sends float32 to a BLAS that runs at half speed on some processors. oneDNN, which PyTorch also ships,
-does not, but it wants a contiguous left operand and has a higher fixed cost. bfloat16 goes there by itself.
+`torch.mm` sends float32 to a BLAS that runs at half speed on some processors. oneDNN, which PyTorch also ships, does
+not, but it takes no transposed left operand and cannot add to a result. bfloat16 goes there by itself.
 """
 
 from functools import cache
@@ -9,16 +9,22 @@ from functools import cache
 import torch
 from torch import Tensor
 
-from tversky_kernels.backends.cpu import elementwise
 from tversky_kernels.backends.cpu.buffers import empty
+from tversky_kernels.backends.cpu.panels import make_pair_sums, make_pull
+from tversky_kernels.backends.cpu.settings import PRODUCT, PROJECTION, UNUSED
 from tversky_kernels.backends.cpu.simd.kernel import Kernel
 from tversky_kernels.backends.cpu.simd.openmp import threads_for, with_whole_team
+from tversky_kernels.backends.cpu.simd.tiles import HAS_AVX2
+from tversky_kernels.core.formulas import RAW
 from tversky_kernels.core.torch_private import has_avx512_bfloat16, onednn_linear
+from tversky_kernels.core.values import accumulator, batch_of
 
 ONEDNN_WORK = 1 << 20  # multiply-adds
-TRANSPOSED_ELEMENTS = 1 << 21  # the left operand is transposed in slabs of this size, which stay in cache
+# Panels do as well as a library while a block of x's rows stays in the second cache, and y in the third.
+SHALLOW, CACHED = 1024, 1 << 20  # elements
+NARROWEST = 16  # rows of x and of y
 
-_transpose = Kernel(elementwise.transpose)
+_pair_sums, _pull = Kernel(make_pair_sums(PRODUCT)), Kernel(make_pull(PRODUCT))
 _HAS_ONEDNN = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability().startswith("AVX")
 _HAS_ONEDNN &= onednn_linear is not None
 
@@ -28,36 +34,34 @@ def has_bfloat16() -> bool:
     return _HAS_ONEDNN and has_avx512_bfloat16()
 
 
+def suits_panels(x: Tensor, y: Tensor) -> bool:
+    if not (HAS_AVX2 and x.dtype == y.dtype == torch.float32 and min(x.shape[-2], y.shape[-2]) >= NARROWEST):
+        return False
+    if x.is_contiguous():
+        return x.shape[-1] <= SHALLOW and y.numel() <= CACHED * batch_of(y)
+    return x.mT.is_contiguous() and y.mT.is_contiguous()
+
+
+def on_panels(out: Tensor, x: Tensor, y: Tensor, add: bool = False) -> Tensor:
+    threads, transposed = threads_for(x.numel() * y.shape[-2] // 16), not x.is_contiguous()
+    if add or transposed or not y.is_contiguous():
+        _pull(threads, batch_of(x), out, int(add), x.mT if transposed else x, int(transposed), y.mT, y.mT, RAW, UNUSED)
+    else:
+        _pair_sums(threads, batch_of(x), out, x, y, PROJECTION, UNUSED)
+    return out
+
+
 def product(x: Tensor, y: Tensor) -> Tensor:
-    """x·yᵀ, for operands of one dtype."""
-    return with_whole_team(lambda: _product(x, y))
-
-
-def _product(x: Tensor, y: Tensor) -> Tensor:
-    work = x.shape[-2] * x.shape[-1] * y.shape[-2]
+    """x·yᵀ, in the accumulator's dtype unless the library multiplies bfloat16 faster."""
+    work, shape = x.shape[-2] * x.shape[-1] * y.shape[-2], (*x.shape[:-1], y.shape[-2])
+    if x.dtype != torch.bfloat16 or not has_bfloat16() or work * batch_of(x) < ONEDNN_WORK:
+        x, y = x.to(accumulator(x.dtype)), y.to(accumulator(x.dtype))
+    if suits_panels(x, y):
+        return on_panels(empty(shape, x.dtype), x, y)
     faster = x.dtype == torch.float32 and _HAS_ONEDNN and torch.backends.mkldnn.enabled
     if not faster or work < ONEDNN_WORK * (8 if x.dim() == 3 else 1):
-        return torch.matmul(x, y.mT, out=empty((*x.shape[:-1], y.shape[-2]), x.dtype))
+        return with_whole_team(lambda: torch.matmul(x, y.mT, out=empty(shape, x.dtype)))
     if x.dim() == 3:
-        return torch.stack(list(map(_product, x, y)))
-    if min(x.shape) < 16 or x.is_contiguous() or not x.T.is_contiguous():
-        return _linear(x.contiguous(), y)
-    slabs = -(-x.shape[1] // max(1024, TRANSPOSED_ELEMENTS // len(x)))
-    if slabs == 1:
-        return _linear(_transposed(x.T), y)
-    parts = map(_linear, map(_transposed, x.T.tensor_split(slabs)), y.tensor_split(slabs, 1))
-    total = next(parts)
-    for part in parts:
-        total += part
-    return total
-
-
-def _linear(x: Tensor, y: Tensor) -> Tensor:
+        return torch.stack(list(map(product, x, y)))
     dense = y if y.is_contiguous() or y.T.is_contiguous() else y.contiguous()
-    return onednn_linear(x, dense, None, "none", [], "")
-
-
-def _transposed(x: Tensor) -> Tensor:
-    out = empty((x.shape[1], x.shape[0]), x.dtype)
-    _transpose(threads_for(x.numel()), out, x)
-    return out
+    return with_whole_team(lambda: onednn_linear(x.contiguous(), dense, None, "none", [], ""))

@@ -1,24 +1,27 @@
 """Each row's k best scores in a heap, with the worst at its root. Most scores fail one comparison with that."""
 
+import math
+
 import torch
 from torch import Tensor
 
+from tversky_kernels.backends.cpu.buffers import empty
 from tversky_kernels.backends.cpu.simd.kernel import Kernel
 from tversky_kernels.backends.cpu.simd.memory import Matrix, elements, lanes, load
 from tversky_kernels.backends.cpu.simd.openmp import threads_for
 from tversky_kernels.backends.cpu.simd.team import Team, inlined, routine, share
 from tversky_kernels.backends.cpu.simd.tiles import true_lanes
 from tversky_kernels.backends.ranking import Ranking
-from tversky_kernels.core.values import TopK, accumulator
+from tversky_kernels.core.values import TopK
 
 VACANT = torch.iinfo(torch.int64).max
 
 
 @inlined
 def _beats(value: float, index: int, other: float, other_index: int) -> bool:
-    if value != value or other != other:
-        return value != value and (other == other or index < other_index)
-    return value > other or (value == other and index < other_index)
+    """With no branches, which a heap's comparisons would mispredict."""
+    nan, other_nan = value != value, other != other
+    return (value > other) | (nan > other_nan) | (((value == other) | (nan & other_nan)) & (index < other_index))
 
 
 @routine
@@ -27,8 +30,8 @@ def _sink(values: Matrix, indices: Matrix, root: int, size: int, value: float, i
     heap, held, node = elements(values), elements(indices), 0
     while 2 * node + 1 < size:
         child = root + 2 * node + 1
-        if 2 * node + 2 < size and _beats(heap[child], held[child], heap[child + 1], held[child + 1]):
-            child += 1
+        if 2 * node + 2 < size:
+            child += _beats(heap[child], held[child], heap[child + 1], held[child + 1])
         if not _beats(value, index, heap[child], held[child]):
             break
         heap[root + node], held[root + node] = heap[child], held[child]
@@ -60,9 +63,11 @@ def _sort(team: Team, values: Matrix, indices: Matrix, rows: int) -> None:
 
 @Kernel
 @routine
-def _offer(team: Team, values: Matrix, indices: Matrix, scores: Matrix, start: int) -> None:
+def _offer(team: Team, values: Matrix, indices: Matrix, fresh: int, scores: Matrix, start: int) -> None:
     for i in share(team, scores.rows):
         root = i * values.columns
+        for entry in range(root, root + fresh * values.columns):
+            elements(values)[entry], elements(indices)[entry] = -math.inf, VACANT
         for j in range(0, scores.columns, lanes(scores)):
             beaten = true_lanes(load(scores, i, j) <= elements(values)[root])
             if beaten != (1 << lanes(scores)) - 1 or elements(indices)[root] == VACANT:
@@ -77,17 +82,21 @@ def empty_heaps(rows: int, k: int, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
 def in_order(values: Tensor, indices: Tensor, rows: int) -> TopK:
     """Each row's best, from one or more sets of `rows` heaps, which it uses up."""
     _sort(threads_for(8 * values.numel()), values, indices, rows)
-    return TopK(values, indices) if len(values) == rows else TopK(values[:rows], indices[:rows])
+    return TopK(values, indices) if values.shape[0] == rows else TopK(values[:rows], indices[:rows])
 
 
 class HeapRanking(Ranking):
     heaps: tuple[Tensor, Tensor] | None = None
 
     def offer(self, scores: Tensor, start: int) -> None:
-        scores = scores.to(accumulator(scores.dtype))
-        self.heaps = self.heaps or empty_heaps(len(scores), self.k, scores.dtype)
-        _offer(threads_for(scores.numel()), *self.heaps, scores, start)
+        scores, fresh, shape = (
+            scores.float() if scores.itemsize == 2 else scores,
+            not self.heaps,
+            (scores.shape[0], self.k),
+        )
+        self.heaps = self.heaps or (empty(shape, scores.dtype), empty(shape, torch.int64))
+        _offer(threads_for(scores.numel()), *self.heaps, int(fresh), scores, start)
 
     def result(self) -> TopK:
         assert self.heaps is not None
-        return in_order(*self.heaps, len(self.heaps[0]))
+        return in_order(*self.heaps, self.heaps[0].shape[0])

@@ -13,6 +13,8 @@ from tversky_kernels.core.values import Problem
 
 f = formulas.translate(inlined, int, tiles.FOR_FORMULAS)
 
+# A kernel is compiled for a family of terms: one of these, or a per-feature sum's kind.
+PRODUCT, FOLDED, POPCOUNT = -1, -2, -3
 # Kernels are not compiled for each plan. They look it up in these tables, by the number of its layout.
 NONE = -1
 _PLANS = [make_plan(intersection=i, difference=d, model=m) for i in INTERSECTIONS for d in DIFFERENCES for m in MODELS]
@@ -20,6 +22,7 @@ _LAYOUTS = {plan.statistics: plan.planes for plan in _PLANS}
 _PROJECTION = Statistic("core", (formulas.RAW,), (formulas.RAW,))
 _STATISTICS = sorted({_PROJECTION}.union(*_LAYOUTS))
 PROJECTION = _STATISTICS.index(_PROJECTION)
+BY_OWN_KINDS = {statistic.own: number for number, statistic in enumerate(_STATISTICS)}  # for those that only one has
 # [statistic, term]: an operand's kind, or NONE for the second term of a statistic that has one.
 OWN, OTHER = (np.array([(*getattr(s, side), NONE)[:2] for s in _STATISTICS]) for side in ("own", "other"))
 # [layout, plane]: a statistic.

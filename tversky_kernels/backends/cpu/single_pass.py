@@ -6,20 +6,24 @@ These follow `Backend.forward` and `Backend.backward` step by step. Outputs that
 from functools import cache
 from typing import Any
 
-from tversky_kernels.backends.cpu.elementwise import chain, finish, finish_backward
-from tversky_kernels.backends.cpu.reductions import PRODUCT, make_pair_sums, make_pull
-from tversky_kernels.backends.cpu.settings import NONE, OTHER, OWN, PROJECTION, STATISTICS, Settings, f
+from tversky_kernels.backends.cpu.dots import make_dots
+from tversky_kernels.backends.cpu.elementwise import chain, finish, finish_backward, pull_one_row
+from tversky_kernels.backends.cpu.panels import make_pair_sums, make_pull
+from tversky_kernels.backends.cpu.settings import FOLDED, NONE, OTHER, OWN, PRODUCT, PROJECTION, STATISTICS, Settings, f
 from tversky_kernels.backends.cpu.simd.kernel import Kernel
-from tversky_kernels.backends.cpu.simd.memory import Matrix, carve, nothing, piece
+from tversky_kernels.backends.cpu.simd.memory import Matrix, carve, elements, nothing, piece
 from tversky_kernels.backends.cpu.simd.team import Team, routine, wait
+
+SCALAR_ROOM = 16  # elements of scratch for each thread's three sums
 
 
 @cache
-def forward_kernel(least: bool, soft: bool, rows: int, columns: int) -> Kernel:
-    """The flags say which per-feature sums to compile in. The rest is the register tile."""
+def forward_kernel(least: bool, soft: bool, tile: tuple[int, int] | None) -> Kernel:
+    """The flags say which per-feature sums to compile in. With a `tile`, the sums are `dots`."""
     products, minima, soft_minima = (
-        make_pair_sums(family, rows, columns) for family in (PRODUCT, f.LEAST, f.SOFT_LEAST)
+        make_dots(family, *tile) if tile else make_pair_sums(family) for family in (PRODUCT, f.LEAST, f.SOFT_LEAST)
     )
+    folded = make_dots(FOLDED, *tile) if tile else products
 
     @routine
     def forward(
@@ -45,17 +49,20 @@ def forward_kernel(least: bool, soft: bool, rows: int, columns: int) -> Kernel:
                 minima(team, batch, sum_, pa, pb, statistic, s)
             elif soft and OWN[statistic, 0] == f.SOFT_LEAST:
                 soft_minima(team, batch, sum_, pa, pb, statistic, s)
+            elif not least and not soft and s.model == f.FOLDED:
+                folded(team, batch, sum_, pa, pb, statistic, s)
             else:
                 products(team, batch, sum_, pa, pb, statistic, s)
-        wait(team)
-        finish(team, out, sums, bias, s)
+        if out.address != sums.address or s.scale != 1 or bias.address:
+            wait(team)
+            finish(team, out, sums, bias, s)
 
     return Kernel(forward)
 
 
 @cache
-def _make_side(least: bool, soft: bool, rows: int, columns: int) -> Any:
-    products, minima, soft_minima = (make_pull(family, rows, columns) for family in (PRODUCT, f.LEAST, f.SOFT_LEAST))
+def _make_side(least: bool, soft: bool) -> Any:
+    products, minima, soft_minima = map(make_pull, (PRODUCT, f.LEAST, f.SOFT_LEAST))
 
     @routine
     def side_backward(
@@ -81,8 +88,10 @@ def _make_side(least: bool, soft: bool, rows: int, columns: int) -> Any:
                 minima(team, batch, pulled, 0, grad, of_b, own, other, kind, s)
             elif soft and kind == f.SOFT_LEAST:
                 soft_minima(team, batch, pulled, 0, grad, of_b, own, other, kind, s)
+            elif other.rows == batch:
+                pull_one_row(team, pulled, grad, other, other_kind, s)
             else:
-                products(team, batch, pulled, 0, grad, of_b, own, other, other_kind, s)
+                products(team, batch, pulled, 0, grad, of_b, other, other, other_kind, s)
             wait(team)
             chain(team, dp, dscalars, pulled, own, kind, NONE, so_far, s)
             wait(team)
@@ -92,16 +101,14 @@ def _make_side(least: bool, soft: bool, rows: int, columns: int) -> Any:
 
 
 @cache
-def backward_kernel(least: bool, soft: bool, rows: int, columns: int) -> Kernel:
-    side_backward, products = _make_side(least, soft, rows, columns), make_pull(PRODUCT, rows, columns)
+def backward_kernel(least: bool, soft: bool) -> Kernel:
+    side_backward, products = _make_side(least, soft), make_pull(PRODUCT)
 
     @routine
     def backward(
         team: Team,
         batch: int,
         scratch: Matrix,
-        dpa: Matrix,
-        dpb: Matrix,
         da: Matrix,
         db: Matrix,
         dfeatures: Matrix,
@@ -115,23 +122,32 @@ def backward_kernel(least: bool, soft: bool, rows: int, columns: int) -> Kernel:
         features: Matrix,
         s: Settings,
     ) -> None:
-        """`scratch` holds the larger projection and then the sums."""
-        dsums, in_operands = grad, dscalars
+        """`scratch` holds `SCALAR_ROOM` for each thread, the sums, and twice the larger projection."""
+        rows = carve(scratch, 0, team.size, SCALAR_ROOM) if dscalars.address else nothing(scratch)
+        for index in range(3):
+            elements(scratch)[SCALAR_ROOM * team.member + index] = 0
+        dsums, in_operands, used = grad, rows, SCALAR_ROOM * team.size
         if s.model != f.FOLDED:
-            dsums = carve(scratch, max(pa.rows, pb.rows) * pa.columns, sums.rows, sums.columns)
-            finish_backward(team, dsums, dscalars, grad, sums, s)
-            in_operands = nothing(dscalars)
+            dsums, in_operands = carve(scratch, used, sums.rows, sums.columns), nothing(rows)
+            finish_backward(team, dsums, rows, grad, sums, s)
             wait(team)
-        if dpa.address:
-            side_backward(team, batch, dpa, in_operands, scratch, dsums, pa, pb, 0, s)
-        if dpb.address:
-            side_backward(team, batch, dpb, nothing(dscalars), scratch, dsums, pb, pa, 1, s)
-        if da.address:
-            products(team, 1, da, 0, dpa, 0, a, features, f.RAW, s)
-        if db.address:
-            products(team, 1, db, 0, dpb, 0, b, features, f.RAW, s)
-        if dfeatures.address:
-            products(team, 1, dfeatures, 0, dpa, 1, features, a, f.RAW, s)
-            products(team, 1, dfeatures, 1, dpb, 1, features, b, f.RAW, s)
+        used += sums.rows * sums.columns
+        pulled = carve(scratch, used + max(pa.rows, pb.rows) * pa.columns, 0, 0)
+        for of_b in range(2):
+            dx, x, own, other = (db, b, pb, pa) if of_b else (da, a, pa, pb)
+            if dx.address or dfeatures.address or (in_operands.address and not of_b):
+                dp = dx if dx.address and not features.address else carve(scratch, used, own.rows, own.columns)
+                side_backward(
+                    team, batch, dp, nothing(rows) if of_b else in_operands, pulled, dsums, own, other, of_b, s
+                )
+                if dx.address and features.address:
+                    products(team, 1, dx, 0, dp, 0, features, features, f.RAW, s)
+                if dfeatures.address:
+                    products(team, 1, dfeatures, of_b, dp, 1, x, x, f.RAW, s)
+        if dscalars.address and team.member == 0:
+            for index in range(3):
+                elements(dscalars)[index] = 0
+                for member in range(team.size):
+                    elements(dscalars)[index] += elements(rows)[SCALAR_ROOM * member + index]
 
     return Kernel(backward)

@@ -21,6 +21,8 @@ from tversky_kernels.backends.primitives import CannotStart
 from tversky_kernels.core.revision import REVISION
 from tversky_kernels.core.values import accumulator
 
+_ABSENT = 0, 0, 0
+
 
 def _unpacker(arguments: list[Any]) -> Any:
     """An intrinsic that reads (team, *arguments) from the 8-byte words that `Kernel` packed."""
@@ -70,7 +72,9 @@ class Kernel:
         words: list[Any] = list(QUERIES) if threads > 1 else [0, 0, 0]
         kinds: list[Any] = []
         for arg in args:
-            if isinstance(arg, Tensor):
+            if arg is None:
+                words += _ABSENT
+            elif isinstance(arg, Tensor):
                 if not arg.is_contiguous():
                     return self(threads, *(x.contiguous() if isinstance(x, Tensor) else x for x in args))
                 address, columns = arg.data_ptr(), arg.shape[-1]
@@ -81,7 +85,8 @@ class Kernel:
                 words += address, arg.numel() // columns, columns
                 kinds.append(arg.dtype)
                 continue
-            words += (0, 0, 0) if arg is None else arg if isinstance(arg, tuple) else (arg,)
+            else:
+                words += arg if isinstance(arg, tuple) else (arg,)
             kinds.append(type(arg))
         key = tuple(kinds)
         if (launcher := self.launchers.get(key)) is None:

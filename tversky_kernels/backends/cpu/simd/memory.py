@@ -24,6 +24,7 @@ from tversky_kernels.backends.cpu.simd.tiles import (
     shuffle,
     splat,
 )
+from tversky_kernels.core.values import accumulator
 
 _INT16 = ir.IntType(16)
 # For each dtype, its type in memory and its element in registers.
@@ -32,7 +33,7 @@ _FORMATS = {
     torch.float32: (ELEMENTS["f32"], "f32"),
     torch.float16: (_INT16, "f32"),
     torch.bfloat16: (_INT16, "f32"),
-    torch.uint8: (ir.IntType(8), "i32"),  # only for `elements`
+    torch.uint8: (ir.IntType(8), "f32"),  # a store rounds down
     torch.int32: (INT32, "i32"),
     torch.int64: (INT64, "i64"),
 }
@@ -65,6 +66,8 @@ for _name in "address", "rows", "columns":
 def _to_registers(builder: Any, matrix: Matrix, vector: Any) -> Any:
     lanes = vector.type.count
     floats, words = ir.VectorType(ELEMENTS["f32"], lanes), ir.VectorType(INT32, lanes)
+    if matrix.format == torch.uint8:
+        return builder.sitofp(builder.zext(vector, words), floats)
     if matrix.format == torch.bfloat16:
         return builder.bitcast(builder.shl(builder.zext(vector, words), constant(words, 16)), floats)
     if matrix.format == torch.float16 and not HAS_HALF:
@@ -77,6 +80,8 @@ def _to_registers(builder: Any, matrix: Matrix, vector: Any) -> Any:
 def _to_memory(builder: Any, matrix: Matrix, vector: Any) -> Any:
     lanes = vector.type.count
     stored, words = ir.VectorType(matrix.stored, lanes), ir.VectorType(INT32, lanes)
+    if matrix.format == torch.uint8:
+        return builder.trunc(builder.fptosi(vector, words), stored)
     if matrix.format == torch.bfloat16:
         bits, half = builder.bitcast(vector, words), constant(words, 16)
         to_even = builder.add(builder.and_(builder.lshr(bits, half), constant(words, 1)), constant(words, 0x7FFF))
@@ -152,6 +157,22 @@ def load_block(typing: Any, matrix: Any, row: Any, column: Any, rows: Any, vecto
     return tile(matrix, types.int64, types.int64, rows, vectors), _load(matrix, tile)
 
 
+@intrinsic
+def load_transposed(typing: Any, matrix: Any, row: Any, column: Any) -> Any:
+    """The square of `lanes` × `lanes` elements with its corner there, a vector for each of its columns."""
+    size, tile = matrix.lanes, Tile(matrix.element, matrix.lanes, matrix.lanes)
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        vectors = cgutils.unpack_tuple(builder, _load(matrix, tile)(context, builder, signature, args))
+        zipped = [lane // 2 + lane % 2 * size for lane in range(2 * size)]
+        for _ in range(size.bit_length() - 1):
+            pairs = zip(vectors[: size // 2], vectors[size // 2 :], strict=True)
+            vectors = [shuffle(builder, x, y, half) for x, y in pairs for half in (zipped[:size], zipped[size:])]
+        return cgutils.pack_array(builder, vectors)
+
+    return tile(matrix, types.int64, types.int64), emit
+
+
 @intrinsic(prefer_literal=True)
 def load_repeated(typing: Any, matrix: Any, start: Any, stride: Any, last: Any, rows: Any) -> Any:
     """A column of vectors, each filled with the one element at flat index start + min(row, last)·stride."""
@@ -210,6 +231,47 @@ def elements(typing: Any, matrix: Any) -> Any:
         return builder.inttoptr(builder.extract_value(args[0], 0), context.get_value_type(pointer))
 
     return pointer(matrix), emit
+
+
+@intrinsic(prefer_literal=True)
+def on_stack(typing: Any, like: Any, rows: Any, vectors: Any) -> Any:
+    """Aligned room for `rows` × `vectors` of the vectors that loads from `like` give, until the routine returns."""
+    matrix, columns = Matrix(accumulator(like.format)), vectors.literal_value * like.lanes
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        with builder.goto_entry_block():
+            room = builder.alloca(ir.ArrayType(matrix.stored, rows.literal_value * columns))
+        room.align = 64
+        fields = builder.ptrtoint(room, INT64), INT64(rows.literal_value), INT64(columns)
+        return cgutils.make_anonymous_struct(builder, fields)
+
+    return matrix(like, rows, vectors), emit
+
+
+def _whole(builder: Any, matrix: Matrix, tile: Tile, args: Any) -> list[Any]:
+    columns = builder.extract_value(args[0], 2)
+    starts = (builder.add(builder.mul(builder.add(args[1], INT64(r)), columns), args[2]) for r in range(tile.rows))
+    return [pointer for start in starts for pointer in _run(builder, matrix, tile, (args[0], start))]
+
+
+@intrinsic(prefer_literal=True)
+def load_whole(typing: Any, matrix: Any, row: Any, column: Any, rows: Any, vectors: Any) -> Any:
+    """`load_block` of 32 or 64-bit elements, where the tile is known to fit."""
+    tile = Tile(matrix.element, matrix.lanes, rows.literal_value, vectors.literal_value)
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return cgutils.pack_array(builder, [builder.load(at, align=1) for at in _whole(builder, matrix, tile, args)])
+
+    return tile(matrix, types.int64, types.int64, rows, vectors), emit
+
+
+@intrinsic
+def store_whole(typing: Any, matrix: Any, row: Any, column: Any, tile: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        for vector, at in zip(cgutils.unpack_tuple(builder, args[3]), _whole(builder, matrix, tile, args), strict=True):
+            builder.store(vector, at, align=1)
+
+    return types.none(matrix, types.int64, types.int64, tile), emit
 
 
 @intrinsic(prefer_literal=True)
@@ -286,26 +348,6 @@ def in_halves(typing: Any, matrix: Any) -> Any:
         return cgutils.make_anonymous_struct(builder, [address, rows, builder.add(columns, columns)])
 
     return Matrix(torch.int32)(matrix), emit
-
-
-@intrinsic
-def copy_transposed(typing: Any, out: Any, source: Any, row: Any, column: Any) -> Any:
-    """Copy the square of `lanes` × `lanes` elements at source[row, column] to out[column, row]. It must fit."""
-
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        size = source.lanes
-        tile = Tile(source.element, size, size)
-        reader = _Access(builder, source, tile, (args[1], args[2], args[3]))
-        writer = _Access(builder, out, tile, (args[0], args[3], args[2]))
-        vectors = [builder.load(reader.pointers(r)[0], align=1) for r in range(size)]
-        zipped = [lane // 2 + lane % 2 * size for lane in range(2 * size)]
-        for _ in range(size.bit_length() - 1):
-            pairs = zip(vectors[: size // 2], vectors[size // 2 :], strict=True)
-            vectors = [shuffle(builder, x, y, half) for x, y in pairs for half in (zipped[:size], zipped[size:])]
-        for r, vector in enumerate(vectors):
-            builder.store(vector, writer.pointers(r)[0], align=1)
-
-    return types.none(out, source, types.int64, types.int64), emit
 
 
 @intrinsic

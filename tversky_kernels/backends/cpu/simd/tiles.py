@@ -22,7 +22,7 @@ from numba.extending import intrinsic, lower_builtin, models, register_model, ty
 _TRIPLE, _, _FEATURES = cpu_target.target_context.codegen().magic_tuple()
 _X86 = _TRIPLE.startswith("x86")
 HAS_HALF = not _X86 or "+f16c" in _FEATURES  # conversions from and to float16
-HAS_FMA = not _X86 or "+fma" in _FEATURES
+HAS_AVX2 = "+avx2" in _FEATURES and "+fma" in _FEATURES  # what the tiles are tuned for, with AVX-512
 VECTOR_BYTES = 64 if "+avx512f" in _FEATURES else 32
 
 INT32, INT64 = ir.IntType(32), ir.IntType(64)
