@@ -7,6 +7,8 @@ from torch import Tensor
 from bench import plain
 from bench.race import DEVICE
 
+HAS_ONEDNN = DEVICE == "cpu" and torch.backends.mkldnn.is_available()
+
 
 def _onednn(x: Tensor, y: Tensor) -> Tensor:
     return torch.ops.mkldnn._linear_pointwise(x.contiguous(), y, None, "none", [], "")
@@ -28,8 +30,7 @@ class _OneDnnLinear(torch.autograd.Function):
 
 def linear(x: Tensor, y: Tensor) -> Tensor:
     """PyTorch only sends bfloat16 to oneDNN by itself."""
-    faster = DEVICE == "cpu" and x.dtype == torch.float32 and torch.backends.mkldnn.is_available()
-    return _OneDnnLinear.apply(x, y) if faster else F.linear(x, y)
+    return _OneDnnLinear.apply(x, y) if HAS_ONEDNN and x.dtype == torch.float32 else F.linear(x, y)
 
 
 def query_vectors(a: Tensor, theta: Tensor, alpha: Tensor, beta: Tensor) -> Tensor:

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from tests.judge import KINDS, assert_agrees, label, problem, quarters
+from tests.judge import KINDS, assert_accurate, assert_agrees, label, problem, quarters
 from tversky_kernels.backends.cpu import panels, products
 
 DEEP, HIGH = panels.DEPTH + 3, 2 * panels.HEIGHT + 7
@@ -32,3 +32,9 @@ def test_products(threads, batch, n, m, k, form):
 def test_the_single_pass(threads, force_single_pass, shape, options):
     force_single_pass(True)
     assert_agrees("similarity", problem(*shape), straight_through=True, **options)
+
+
+@pytest.mark.parametrize("options", KINDS, ids=label)
+def test_bfloat16_of_odd_depths(two_threads, force_single_pass, options):
+    force_single_pass(True)
+    assert_accurate(problem(35, 7, DEEP, 70, torch.bfloat16), **options)

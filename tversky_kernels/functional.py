@@ -73,7 +73,8 @@ def _objects(
 ) -> tuple[Tensor, Tensor, Tensor | None]:
     """With prepared targets, this projects a, and takes `normalize` out of the options."""
     if not isinstance(b, Prepared):
-        _check_tensors(features, a=a, b=b, sharded=sharded)
+        if not (type(a) in _ORDINARY and type(b) in _ORDINARY and type(features) in _ORDINARY):
+            _check_tensors(features, a=a, b=b, sharded=sharded)
         return a, b, features
     _check_tensors(features, a=a)
     _check_prepared(b, features, options)

@@ -25,6 +25,7 @@ RATIO_PROTOTYPE_GAIN = 0.1
 # Contrast logits spread as √(K/d). Beyond this many features a dimension, smaller features make up for it.
 FEATURES_PER_DIMENSION = 4
 OPTIONS_ENTRY = "tversky_options"  # in a state dict's metadata
+FORWARD_OPTIONS = tuple(name for name in Options._fields if name != "straight_through")
 PARAMETERS = "features", "theta", "alpha", "beta", "weight", "bias"
 
 
@@ -95,7 +96,7 @@ class TverskyLayer(nn.Module):
 
     def options(self) -> dict[str, Any]:
         """The keywords that give this layer's forward values in the functions."""
-        return {name: getattr(self, name) for name in Options._fields if name != "straight_through"}
+        return {name: getattr(self, name) for name in FORWARD_OPTIONS}
 
     def projections(self, x: Tensor) -> Tensor:
         """x·f_k as this layer sees it, for inspection: [..., d] gives [..., K], with no gradient."""

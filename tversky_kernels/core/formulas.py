@@ -154,8 +154,8 @@ def feature_term(a: Values, b: Values, kind: Code) -> Values:
 def feature_term_backward(grad: Values, a: Values, b: Values, kind: Code) -> Values:
     """The gradient of `feature_term` in a, wherever a is present."""
     if kind == SOFT_LEAST:
-        weight = sigmoid(b - a)
-        value = where(b > 0.0, grad, 0.0) * weight * (1.0 + (b - a) * (1.0 - weight))
+        weight = 1.0 / (1.0 + exp(a - b))
+        value = grad * where(b > 0.0, weight * (1.0 - (a - b) * (1.0 - weight)), 0.0)
     elif kind == LEAST:
         value = grad * below(a, b)
     else:

@@ -38,14 +38,13 @@ class Problem(NamedTuple):
 
     def check(self) -> None:
         """A traced graph can hand a private op other shapes than those that were checked."""
-        a, b, bank, bias = self.a.shape, self.b.shape, self.features, self.bias
-        fits = (
-            len(a) == len(b) in (2, 3)
-            and a[:-2] == b[:-2]
-            and a[-1] == b[-1]
-            and (bank is None or bank.shape[1:] == a[-1:])
-        )
-        if not fits or (bias is not None and bias.shape != b[-2:-1]):
+        a, b, bank, bias = tuple(self.a.shape), tuple(self.b.shape), self.features, self.bias
+        fits = len(a) == len(b) in (2, 3) and a[:-2] == b[:-2] and a[-1] == b[-1]
+        if (
+            not fits
+            or (bank is not None and tuple(bank.shape)[1:] != a[-1:])
+            or (bias is not None and bias.shape != b[-2:-1])
+        ):
             shapes = {
                 name: list(x.shape) for name, x in self._asdict().items() if isinstance(x, Tensor) and x.numel() != 1
             }

@@ -3,7 +3,8 @@
 First derivatives come from a backend. Every further one differentiates the plain form of the same function.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from itertools import compress
 from typing import Any, NamedTuple
 
 import torch
@@ -21,6 +22,10 @@ class Pullback(NamedTuple):
     dfeatures: Tensor | None
     dscalars: Tensor | None
     dbias: Tensor | None
+
+
+INPUTS: Any = Pullback._make([("a",), ("b",), ("features",), ("theta", "alpha", "beta"), ("bias",)])
+ALL = (True,) * len(INPUTS)
 
 
 class Rule(NamedTuple):
@@ -66,11 +71,14 @@ def _present(problem: Problem) -> dict[str, Any]:
     return {name: x for name, x in problem._asdict().items() if isinstance(x, Tensor)}
 
 
-def _plain_backward(rule: Rule, grad: Tensor, problem: Problem, more: More) -> Pullback:
-    out, pull, *_ = torch.func.vjp(lambda tensors: rule.plain(problem._replace(**tensors), more), _present(problem))
+def _plain_backward(rule: Rule, grad: Tensor, problem: Problem, more: More, wanted: Sequence[bool] = ALL) -> Pullback:
+    """`wanted` has a flag for each field of the result."""
+    tensors = _present(problem)
+    chosen = {name: tensors[name] for names in compress(INPUTS, wanted) for name in names if name in tensors}
+    out, pull, *_ = torch.func.vjp(lambda tensors: rule.plain(problem._replace(**tensors), more), chosen)
     (by,) = pull(grad.to(out.dtype))
-    dscalars = torch.cat([by[name].reshape(1) for name in ("theta", "alpha", "beta")])
-    return Pullback(by["a"], by["b"], by.get("features"), dscalars, by.get("bias"))
+    dscalars = torch.cat([by[name].reshape(1) for name in INPUTS.dscalars]) if "theta" in by else None
+    return Pullback(by.get("a"), by.get("b"), by.get("features"), dscalars, by.get("bias"))
 
 
 class _FirstDerivative(torch.autograd.Function):
@@ -91,11 +99,12 @@ class _FirstDerivative(torch.autograd.Function):
     def backward(ctx: Any, *weights: Tensor | None) -> tuple[Tensor | None, ...]:
         problem, (grad, *more) = restore(ctx)
 
+        if not any(wanted := [weight is not None for weight in weights]):
+            return (None,) * len(ctx.needs_input_grad)
+
         def weighted(grad: Tensor, tensors: dict[str, Any]) -> Any:
-            first = zip(_plain_backward(ctx.rule, grad, problem._replace(**tensors), tuple(more)), weights, strict=True)
-            return sum(
-                ((x * weight).sum() for x, weight in first if x is not None and weight is not None), grad.new_zeros(())
-            )
+            first: Any = _plain_backward(ctx.rule, grad, problem._replace(**tensors), tuple(more), wanted)
+            return sum((x * weight).sum() for x, weight in zip(first, weights, strict=True) if weight is not None)
 
         dgrad, by = torch.func.grad(weighted, (0, 1))(grad, _present(problem))
         return None, dgrad, *map(by.get, Problem._fields)

@@ -88,6 +88,7 @@ def kernel_op(fake: Callable[..., Any] | None, by_row: tuple[str, ...] = ()) -> 
 
         LIBRARY.impl(name, partial(run, function), "CompositeExplicitAutograd" if fake else "CompositeImplicitAutograd")
         if fake:
+            LIBRARY.impl(name, torch.library.fallthrough_kernel, "Autograd")
             torch.library.register_fake(op, partial(run, fake), lib=LIBRARY)
             torch.library.register_vmap(op, partial(_vmap, op, [name in by_row for name in outputs]), lib=LIBRARY)
         return cast(Function, call)

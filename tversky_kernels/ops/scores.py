@@ -56,10 +56,14 @@ def _no_scores(problem: Problem, call: Call, keep: bool) -> Scored:
 
 @kernel_op(_no_scores, by_row=("out", "pa", "sums"))
 def forward(problem: Problem, call: Call, keep: bool) -> Scored:
-    if 0 in problem.pairs:
+    if not (problem.a.numel() and problem.b.numel()):
         return _no_scores(problem, call, keep)
     out, saved = _forward(problem, call, keep)
     return Scored(out, Saved(*map(dense, saved)) if keep else Saved())
+
+
+def _as_declared(x: Tensor | None, dtype: torch.dtype) -> Tensor | None:
+    return dense(x if x is None or x.dtype == dtype else x.to(dtype))
 
 
 def _no_gradients(grad: Tensor, problem: Problem, saved: Saved, needs: Needs, backend: str) -> Gradients:
@@ -72,7 +76,7 @@ def backward(grad: Tensor, problem: Problem, saved: Saved, needs: Needs, backend
         return _no_gradients(grad, problem, saved, needs, backend)
     gradients = _backward(grad, problem, saved, needs, backend)
     dtypes = problem.a.dtype, problem.a.dtype, problem.a.dtype, scalar_dtype(problem)
-    return Gradients._make(g if g is None else g.to(d).contiguous() for g, d in zip(gradients, dtypes, strict=True))
+    return Gradients._make(map(_as_declared, gradients, dtypes))
 
 
 def _pullback(ctx: Any, run: Any, grad: Tensor, problem: Problem, saved: More) -> Pullback:

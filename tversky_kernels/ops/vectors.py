@@ -13,6 +13,7 @@ from tversky_kernels.backends.primitives import Pulled
 from tversky_kernels.core import formulas, plain
 from tversky_kernels.core.options import ScoreOptions
 from tversky_kernels.core.plan import FOLDED_SCORE, Kinds, Plan, Statistic, make_plan
+from tversky_kernels.core.torch_private import apply_untransformed, is_ordinary
 from tversky_kernels.core.values import Gradients, Needs, Problem, new_gradients, scalar_dtype, zeros_beside
 from tversky_kernels.ops.autograd import More, Pullback, Rule, restore, run_backward, save
 from tversky_kernels.ops.inputs import as_problem
@@ -106,7 +107,8 @@ def _side(problem: Problem, kinds: Kinds, backend: str) -> Tensor:
     if takes_plain_form(backend, *problem.tensors):
         return plain.operands(problem.a, kinds, problem).to(problem.a.dtype)
     calls = (_Call(kinds[start : start + 2], backends.pinned(backend)) for start in range(0, len(kinds), 2))
-    parts = [_Operands.apply(call, *problem) for call in calls]
+    apply = apply_untransformed(_Operands) if is_ordinary(*problem.tensors) else _Operands.apply
+    parts = [apply(call, *problem) for call in calls]
     return torch.cat(parts, 1) if len(parts) > 1 else parts[0]
 
 

@@ -88,14 +88,19 @@ class CpuBackend(Backend):
         return out
 
     def chain(self, pulled: Iterable[Pulled], p: Tensor, problem: Problem, dtype: torch.dtype) -> WithScalars:
+        """Two terms to a launch."""
         threads, settings, dp, rows = threads_for(p.numel()), make_settings(problem), None, None
-        held_in = dtype if problem.plan.folded else accumulator(dtype)  # only a folded score has just one step
-        for kinds, grad in pulled:
-            out = (
-                dp if dp is not None else grad if (grad.dtype, len(kinds)) == (held_in, 1) else empty(p.shape, held_in)
-            )
+        pulled = iter(pulled)
+        following = next(pulled, None)
+        while following is not None:
+            (kinds, grad), apart, following = following, None, next(pulled, None)
+            if following is not None and len(kinds) == len(following.kinds) == 1:
+                kinds, apart, following = kinds + following.kinds, following.grad, next(pulled, None)
+            held_in = dtype if following is None else accumulator(dtype)
+            free = [x for x in (dp, grad) if x is not None and (x.dtype, x.shape) == (held_in, p.shape)]
+            out = free[0] if free else empty(p.shape, held_in)
             rows = scalar_rows(threads, p.dtype) if kinds == FOLDED_SCORE.own else None
-            _chain(threads, out, rows, grad, p, *(*kinds, NONE)[:2], dp, settings)
+            _chain(threads, out, rows, grad, apart, p, *(*kinds, NONE)[:2], dp, settings)
             dp = out
         return WithScalars(out, rows)
 

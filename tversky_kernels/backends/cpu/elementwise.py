@@ -61,14 +61,16 @@ def chain(
     out: Matrix,
     dscalars: Matrix,
     pulled: Matrix,
+    apart: Matrix,
     p: Matrix,
     kind: int,
     second: int,
     dp: Matrix,
     s: Settings,
 ) -> None:
-    terms = 1 if second == NONE else 2
-    pulled = carve(pulled, 0, p.rows * terms, p.columns)
+    """The gradient of the `second` kind of operand is `apart`, or else beside that of the first."""
+    terms, beside = 1 if second == NONE else 2, 1 if second == NONE or apart.address else 2
+    pulled = carve(pulled, 0, p.rows * beside, p.columns)
     zero, totals, rows = zeros(p, 1, 1), (0.0, 0.0, 0.0), groups(SPAN, p.columns)
     for unit in share(team, groups(p.rows, rows)):
         theta = alpha = beta = step = sharpness = zero
@@ -84,7 +86,8 @@ def chain(
                 if s.straight_through:
                     step = f.step_slope(projection, sharpness)
                 for term in range(terms):
-                    grad, own = load(pulled, i * terms + term, k) * s.scale, second if term else kind
+                    grad = load(apart, i, k) if term == beside else load(pulled, i * beside + term, k)
+                    grad, own = grad * s.scale, second if term else kind
                     value += f.operand_backward(grad, projection, step, own, s)
                     if dscalars.address:
                         by_theta, by_alpha, by_beta = f.operand_scalars_backward(grad, projection, own)

@@ -9,7 +9,7 @@ A thread writes a panel of y's operands to its stack, aligned and padded, and pa
 from functools import cache
 from typing import Any
 
-from tversky_kernels.backends.cpu.settings import NONE, OTHER, OWN, PRODUCT, Settings, f
+from tversky_kernels.backends.cpu.settings import NONE, OTHER, OWN, PAIRED_PRODUCT, PRODUCT, Settings, f
 from tversky_kernels.backends.cpu.simd.memory import (
     Matrix,
     carve,
@@ -23,10 +23,11 @@ from tversky_kernels.backends.cpu.simd.memory import (
     piece,
     store,
     store_whole,
+    viewed_as,
     zeros,
 )
 from tversky_kernels.backends.cpu.simd.team import Team, groups, inlined, routine
-from tversky_kernels.backends.cpu.simd.tiles import VECTOR_BYTES
+from tversky_kernels.backends.cpu.simd.tiles import VECTOR_BYTES, add_pair_products, pair
 
 ROWS = 6
 VECTORS = 4 if VECTOR_BYTES == 64 else 2  # a tile of ROWS × VECTORS leaves a few registers free
@@ -54,7 +55,7 @@ def _write_operands(
 ) -> None:
     for i in range(rows):
         for k in range(0, width, VECTORS * lanes(out)):
-            store_whole(out, i, k, f.operand(load_block(source, row + i, column + k, 1, VECTORS), kind, s))
+            store(out, i, k, f.operand(load_block(source, row + i, column + k, 1, VECTORS), kind, s))
 
 
 @routine
@@ -62,6 +63,15 @@ def _write_transposed(panel: Matrix, source: Matrix, row: int, column: int, dept
     for j in range(0, width, lanes(panel)):
         for k in range(0, depth, lanes(panel)):
             store_whole(panel, k, j, load_transposed(source, row + j, column + k))
+
+
+@routine
+def _in_pairs(panel: Matrix) -> Matrix:
+    """Put each two rows in one."""
+    for j in range(0, panel.rows, 2):
+        high = load_whole(panel, j + 1, 0, 1, VECTORS) if j + 1 < panel.rows else zeros(panel, 1, VECTORS)
+        store_whole(panel, j // 2, 0, pair(load_whole(panel, j, 0, 1, VECTORS), high))
+    return carve(panel, 0, groups(panel.rows, 2), panel.columns)
 
 
 @cache
@@ -78,6 +88,8 @@ def _make_strip(family: int, slopes: bool) -> Any:
                 g, b = load_repeated(x, j * along, down, x.rows - 1, ROWS), load_whole(panel, j, k, 1, vectors)
                 if family == PRODUCT:
                     total += g * b
+                elif family == PAIRED_PRODUCT:
+                    total = add_pair_products(total, g, b)
                 elif slopes:
                     total += f.feature_term_backward(g, a, b, family)
                 else:
@@ -86,10 +98,9 @@ def _make_strip(family: int, slopes: bool) -> Any:
 
         return tile
 
-    # The other terms take enough registers and instructions to fill the processor with one vector a row.
-    has_wide = family == PRODUCT or (family == f.LEAST and not slopes)
-    narrow = make_tile(1)
-    wide = make_tile(VECTORS) if has_wide else narrow
+    # The other terms need more registers, and have enough instructions to fill the processor with a narrower tile.
+    has_wide = family in (PRODUCT, PAIRED_PRODUCT) or (family == f.LEAST and not slopes)
+    narrow, double, wide = map(make_tile, (1, 2, VECTORS))
 
     @routine
     def strip(
@@ -100,7 +111,11 @@ def _make_strip(family: int, slopes: bool) -> Any:
         if has_wide and width > size - lanes(panel):
             wide(sums, x, steps, panel, own, left, 0, add)
         else:
-            for k in range(0, width, lanes(panel)):
+            done = 0
+            if has_wide and VECTORS > 2 and width > lanes(panel):
+                double(sums, x, steps, panel, own, left, 0, add)
+                done = 2 * lanes(panel)
+            for k in range(done, width, lanes(panel)):
                 narrow(sums, x, steps, panel, own, left, k, add)
 
     return strip
@@ -140,9 +155,20 @@ def _over_blocks(fill: Any) -> Any:
     return over_blocks
 
 
+@inlined
+def _narrow(tile: Matrix, x: Matrix) -> Matrix:
+    return carve(viewed_as(tile, x), 0, tile.rows, 2 * tile.columns)
+
+
+@inlined
+def _wide(tile: Matrix, x: Matrix) -> Matrix:
+    return tile
+
+
 @cache
 def make_pair_sums(family: int) -> Any:
-    strip = _make_strip(family, False)
+    """PAIRED_PRODUCT is for bfloat16, with operands that it holds exactly."""
+    strip, as_written = _make_strip(family, False), _narrow if family == PAIRED_PRODUCT else _wide
 
     @routine
     def fill_sums(
@@ -159,6 +185,7 @@ def make_pair_sums(family: int) -> Any:
         s: Settings,
     ) -> None:
         tile = carve(on_stack(y, TILE_ROOM, 1), 0, ROWS, DEPTH)
+        written = as_written(tile, x)
         for term in range(1 if OWN[statistic, 1] == NONE else 2):
             for start in range(0, x.columns, DEPTH):
                 depth = min(DEPTH, x.columns - start)
@@ -166,9 +193,11 @@ def make_pair_sums(family: int) -> Any:
                 _write_transposed(panel, y, left, start, depth, width)
                 if OTHER[statistic, term] != f.RAW:
                     _write_operands(panel, panel, 0, 0, depth, width, OTHER[statistic, term], s)
+                if family == PAIRED_PRODUCT:
+                    part = _in_pairs(part)
                 for i in range(0, rows, ROWS):
                     count = min(ROWS, rows - i)
-                    _write_operands(tile, x, top + i, start, count, depth, OWN[statistic, term], s)
+                    _write_operands(written, x, top + i, start, count, depth, OWN[statistic, term], s)
                     strip(_rows_from(block, i), carve(tile, 0, count, DEPTH), (DEPTH, 1), part, part, 0, width, add)
 
     over_blocks = _over_blocks(fill_sums)

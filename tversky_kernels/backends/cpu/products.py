@@ -20,8 +20,10 @@ from tversky_kernels.core.torch_private import has_avx512_bfloat16, onednn_linea
 from tversky_kernels.core.values import accumulator, batch_of
 
 ONEDNN_WORK = 1 << 20  # multiply-adds
-# Panels do as well as a library while a block of x's rows stays in the second cache, and y in the third.
-SHALLOW, CACHED = 1024, 1 << 20  # elements
+# Panels come within a tenth of oneDNN while a block of x's rows stays in the second cache, and y in the third.
+# That wins for a small product, by their lower fixed cost, and for a large result, which goes to huge pages.
+SHALLOW, CACHED, LARGE_RESULT = 1024, 1 << 20, 1 << 23  # elements
+SMALL = 1 << 25  # multiply-adds
 NARROWEST = 16  # rows of x and of y
 
 _pair_sums, _pull = Kernel(make_pair_sums(PRODUCT)), Kernel(make_pull(PRODUCT))
@@ -38,7 +40,8 @@ def suits_panels(x: Tensor, y: Tensor) -> bool:
     if not (HAS_AVX2 and x.dtype == y.dtype == torch.float32 and min(x.shape[-2], y.shape[-2]) >= NARROWEST):
         return False
     if x.is_contiguous():
-        return x.shape[-1] <= SHALLOW and y.numel() <= CACHED * batch_of(y)
+        (n, depth), m = x.shape[-2:], y.shape[-2]
+        return depth <= SHALLOW and m * depth <= CACHED and (n * m * depth <= SMALL or n * m >= LARGE_RESULT)
     return x.mT.is_contiguous() and y.mT.is_contiguous()
 
 

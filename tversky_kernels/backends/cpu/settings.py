@@ -14,7 +14,7 @@ from tversky_kernels.core.values import Problem
 f = formulas.translate(inlined, int, tiles.FOR_FORMULAS)
 
 # A kernel is compiled for a family of terms: one of these, or a per-feature sum's kind.
-PRODUCT, FOLDED, POPCOUNT = -1, -2, -3
+PRODUCT, FOLDED, PAIRED_PRODUCT, POPCOUNT = range(-4, 0)
 # Kernels are not compiled for each plan. They look it up in these tables, by the number of its layout.
 NONE = -1
 _PLANS = [make_plan(intersection=i, difference=d, model=m) for i in INTERSECTIONS for d in DIFFERENCES for m in MODELS]

@@ -9,7 +9,18 @@ from typing import Any
 from tversky_kernels.backends.cpu.dots import make_dots
 from tversky_kernels.backends.cpu.elementwise import chain, finish, finish_backward, pull_one_row
 from tversky_kernels.backends.cpu.panels import make_pair_sums, make_pull
-from tversky_kernels.backends.cpu.settings import FOLDED, NONE, OTHER, OWN, PRODUCT, PROJECTION, STATISTICS, Settings, f
+from tversky_kernels.backends.cpu.settings import (
+    FOLDED,
+    NONE,
+    OTHER,
+    OWN,
+    PAIRED_PRODUCT,
+    PRODUCT,
+    PROJECTION,
+    STATISTICS,
+    Settings,
+    f,
+)
 from tversky_kernels.backends.cpu.simd.kernel import Kernel
 from tversky_kernels.backends.cpu.simd.memory import Matrix, carve, elements, nothing, piece
 from tversky_kernels.backends.cpu.simd.team import Team, routine, wait
@@ -18,12 +29,16 @@ SCALAR_ROOM = 16  # elements of scratch for each thread's three sums
 
 
 @cache
-def forward_kernel(least: bool, soft: bool, tile: tuple[int, int] | None) -> Kernel:
-    """The flags say which per-feature sums to compile in. With a `tile`, the sums are `dots`."""
+def forward_kernel(least: bool, soft: bool, tile: tuple[int, int] | None, in_pairs: bool) -> Kernel:
+    """The flags say which per-feature sums to compile in. With a `tile`, the sums are `dots`.
+
+    `in_pairs` multiplies bfloat16 as it is, wherever that rounds nothing.
+    """
     products, minima, soft_minima = (
         make_dots(family, *tile) if tile else make_pair_sums(family) for family in (PRODUCT, f.LEAST, f.SOFT_LEAST)
     )
     folded = make_dots(FOLDED, *tile) if tile else products
+    exact_products = make_pair_sums(PAIRED_PRODUCT) if in_pairs else products
 
     @routine
     def forward(
@@ -40,8 +55,8 @@ def forward_kernel(least: bool, soft: bool, tile: tuple[int, int] | None) -> Ker
         s: Settings,
     ) -> None:
         if features.address:
-            products(team, 1, pa, a, features, PROJECTION, s)
-            products(team, 1, pb, b, features, PROJECTION, s)
+            exact_products(team, 1, pa, a, features, PROJECTION, s)
+            exact_products(team, 1, pb, b, features, PROJECTION, s)
             wait(team)
         for plane in range(s.planes):
             statistic, sum_ = STATISTICS[s.layout, plane], piece(sums, plane, s.planes)
@@ -51,8 +66,10 @@ def forward_kernel(least: bool, soft: bool, tile: tuple[int, int] | None) -> Ker
                 soft_minima(team, batch, sum_, pa, pb, statistic, s)
             elif not least and not soft and s.model == f.FOLDED:
                 folded(team, batch, sum_, pa, pb, statistic, s)
-            else:
+            elif OWN[statistic, 0] == f.ROOT:
                 products(team, batch, sum_, pa, pb, statistic, s)
+            else:
+                exact_products(team, batch, sum_, pa, pb, statistic, s)
         if out.address != sums.address or s.scale != 1 or bias.address:
             wait(team)
             finish(team, out, sums, bias, s)
@@ -77,13 +94,15 @@ def _make_side(least: bool, soft: bool) -> Any:
         of_b: int,
         s: Settings,
     ) -> None:
-        pulled, so_far = carve(scratch, 0, own.rows, own.columns), nothing(dp)
+        """Each two terms are chained together."""
+        both, so_far, waiting = carve(scratch, 0, 2 * own.rows, own.columns), nothing(dp), NONE
         for term in range(2 * s.planes):
             statistic, grad = STATISTICS[s.layout, term // 2], piece(dsums, term // 2, s.planes)
             kind, other_kind = OWN[statistic, term % 2], OTHER[statistic, term % 2]
             kind, other_kind = (other_kind, kind) if of_b else (kind, other_kind)
             if kind == NONE or (kind in (f.PRESENT, f.ABSENT) and not s.straight_through):
                 continue
+            pulled = piece(both, 0 if waiting == NONE else 1, 2)
             if least and kind == f.LEAST:
                 minima(team, batch, pulled, 0, grad, of_b, own, other, kind, s)
             elif soft and kind == f.SOFT_LEAST:
@@ -92,10 +111,17 @@ def _make_side(least: bool, soft: bool) -> Any:
                 pull_one_row(team, pulled, grad, other, other_kind, s)
             else:
                 products(team, batch, pulled, 0, grad, of_b, other, other, other_kind, s)
+            if waiting == NONE:
+                waiting = kind
+                continue
             wait(team)
-            chain(team, dp, dscalars, pulled, own, kind, NONE, so_far, s)
+            chain(team, dp, dscalars, piece(both, 0, 2), pulled, own, waiting, kind, so_far, s)
             wait(team)
-            so_far = dp
+            so_far, waiting = dp, NONE
+        if waiting != NONE:
+            wait(team)
+            chain(team, dp, dscalars, piece(both, 0, 2), nothing(dp), own, waiting, NONE, so_far, s)
+            wait(team)
 
     return side_backward
 
@@ -122,7 +148,7 @@ def backward_kernel(least: bool, soft: bool) -> Kernel:
         features: Matrix,
         s: Settings,
     ) -> None:
-        """`scratch` holds `SCALAR_ROOM` for each thread, the sums, and twice the larger projection."""
+        """`scratch` holds `SCALAR_ROOM` for each thread, the sums, and three times the larger projection."""
         rows = carve(scratch, 0, team.size, SCALAR_ROOM) if dscalars.address else nothing(scratch)
         for index in range(3):
             elements(scratch)[SCALAR_ROOM * team.member + index] = 0

@@ -13,7 +13,7 @@ from tversky_kernels.backends.cpu.products import has_bfloat16
 from tversky_kernels.backends.cpu.settings import make_settings
 from tversky_kernels.backends.cpu.simd.kernel import Kernel
 from tversky_kernels.backends.cpu.simd.openmp import threads_for
-from tversky_kernels.backends.cpu.simd.tiles import HAS_AVX2
+from tversky_kernels.backends.cpu.simd.tiles import HAS_AVX2, HAS_FAST_PAIRS
 from tversky_kernels.backends.cpu.single_pass import SCALAR_ROOM, backward_kernel, forward_kernel
 from tversky_kernels.core.plan import MINIMA, SOFT_MINIMA, Plan
 from tversky_kernels.core.values import (
@@ -29,7 +29,7 @@ from tversky_kernels.core.values import (
 
 # The most multiply-adds in the projections, and in one sum over features. The single pass computes in float32, so a
 # library that multiplies bfloat16 overtakes it sooner, and one with better vectors than ours almost at once.
-MOST_WORK, MOST_NARROW_WORK, MOST_UNTUNED_WORK = (1 << 28, 1 << 28), (1 << 25, 3 << 22), (1 << 19, 1 << 17)
+MOST_WORK, MOST_NARROW_WORK, MOST_UNTUNED_WORK = (1 << 27, 1 << 26), (1 << 25, 3 << 22), (1 << 20, 1 << 19)
 THIN = 32  # rows
 MANY_FEATURES = 64
 
@@ -65,12 +65,13 @@ def _launch(plan: Plan, a: torch.Size, b: torch.Size, bank: torch.Size | None, d
         (MINIMA in plan.statistics, SOFT_MINIMA in plan.statistics),
         0 if plan.folded else len(plan.statistics),
     )
+    tile = _dots_tile(n, m, k, bank is not None)
     return Launch(
-        forward=forward_kernel(*terms, _dots_tile(n, m, k, bank is not None)),
+        forward=forward_kernel(*terms, tile, HAS_FAST_PAIRS and dtype == torch.bfloat16 and not tile),
         backward=backward_kernel(*terms),
         batch=batch,
         work=(batch * n * k * (m + 4) + projecting) // 16,
-        scratch=batch * (planes * n * m + 2 * max(n, m) * k),
+        scratch=batch * (planes * n * m + 3 * max(n, m) * k),
     )
 
 

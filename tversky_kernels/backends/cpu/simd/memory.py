@@ -340,6 +340,12 @@ def carve(typing: Any, matrix: Any, start: Any, rows: Any, columns: Any) -> Any:
 
 
 @intrinsic
+def viewed_as(typing: Any, matrix: Any, like: Any) -> Any:
+    """The same memory and shape, with the dtype of `like`."""
+    return like(matrix, like), lambda context, builder, signature, args: args[0]
+
+
+@intrinsic
 def in_halves(typing: Any, matrix: Any) -> Any:
     """A matrix of int64 as one of int32."""
 

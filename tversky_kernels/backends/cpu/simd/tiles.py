@@ -18,17 +18,23 @@ from numba.core.registry import cpu_target
 from numba.core.typeconv import Conversion
 from numba.cpython.unsafe.numbers import trailing_zeros as trailing_zeros
 from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
+from numpy.polynomial import Chebyshev, Polynomial
 
-_TRIPLE, _, _FEATURES = cpu_target.target_context.codegen().magic_tuple()
+_TRIPLE, _PROCESSOR, _FEATURES = cpu_target.target_context.codegen().magic_tuple()
 _X86 = _TRIPLE.startswith("x86")
 HAS_HALF = not _X86 or "+f16c" in _FEATURES  # conversions from and to float16
 HAS_AVX2 = "+avx2" in _FEATURES and "+fma" in _FEATURES  # what the tiles are tuned for, with AVX-512
+# AMD multiplies and adds pairs of bfloat16 at the rate of single floats. Intel has the instruction at a lower rate.
+HAS_FAST_PAIRS = "+avx512bf16" in _FEATURES and _PROCESSOR.startswith("znver")
 VECTOR_BYTES = 64 if "+avx512f" in _FEATURES else 32
 
 INT32, INT64 = ir.IntType(32), ir.IntType(64)
 ELEMENTS = {"f32": ir.FloatType(), "f64": ir.DoubleType(), "i32": INT32, "i64": INT64}
 _NUMBERS = {"f32": types.float32, "f64": types.float64, "i32": types.int32, "i64": types.int64}
 _FUSE = ("contract",)
+# Series for eʳ. Interpolating (eʳ − 1)/r takes a term less than Taylor's does, and keeps e⁰ exact.
+_INTERPOLATED: Any = Chebyshev.interpolate(lambda r: np.expm1(r) / r, 5, (-0.35, 0.35)).convert(kind=Polynomial)
+_EXP_SINGLE, _EXP_DOUBLE = [1.0, *_INTERPOLATED.coef.tolist()], [1 / math.factorial(i) for i in range(14)]
 
 
 class Tile(types.Type):
@@ -133,7 +139,7 @@ def _polynomial(builder: Any, x: Any, coefficients: list[float]) -> Any:
 def _exp(builder: Any, x: Any) -> Any:
     """2ⁿ·eʳ, with |r| ≤ ½ log 2. Overflow gives infinity, and what would be subnormal gives 0."""
     single = x.type.element == ELEMENTS["f32"]
-    fraction, bias, terms = (23, 127, 8) if single else (52, 1023, 14)
+    fraction, bias = (23, 127) if single else (52, 1023)
 
     def number(value: float) -> Any:
         return constant(x.type, value)
@@ -148,7 +154,9 @@ def _exp(builder: Any, x: Any) -> Any:
         x = builder.fsub(x, builder.fmul(n, number(part_of_log_2), flags=_FUSE), flags=_FUSE)
     bits = _bits(x)
     power = builder.bitcast(builder.shl(builder.bitcast(shifted, bits), constant(bits, fraction)), x.type)
-    return builder.fmul(_polynomial(builder, x, [1 / math.factorial(i) for i in range(terms)]), power, flags=_FUSE)
+    terms, square = _EXP_SINGLE if single else _EXP_DOUBLE, builder.fmul(x, x)
+    even, odd = (_polynomial(builder, square, terms[start::2]) for start in (0, 1))  # two short chains, not one long
+    return builder.fmul(builder.fadd(builder.fmul(odd, x, flags=_FUSE), even, flags=_FUSE), power, flags=_FUSE)
 
 
 def _log_near_one(builder: Any, x: Any) -> Any:
@@ -198,6 +206,19 @@ def _of_three_bits(table: int, otherwise: Callable[..., Any]) -> Callable[..., A
     return emit if VECTOR_BYTES == 64 else otherwise
 
 
+def _pair(builder: Any, low: Any, high: Any) -> Any:
+    bits = _bits(low)
+    low_half = builder.lshr(builder.bitcast(low, bits), constant(bits, 16))
+    return builder.bitcast(builder.or_(low_half, builder.bitcast(high, bits)), low.type)
+
+
+def _add_pair_products(builder: Any, total: Any, x: Any, y: Any) -> Any:
+    bits = _bits(x)
+    signature = ir.FunctionType(total.type, [total.type, bits, bits])
+    function = cgutils.get_or_insert_function(builder.module, signature, "llvm.x86.avx512bf16.dpbf16ps.512")
+    return builder.call(function, [total, builder.bitcast(x, bits), builder.bitcast(y, bits)])
+
+
 def _unary(name: str) -> Callable[..., Any]:
     return lambda builder, x: call_llvm(builder, name, x.type, x.type, x)
 
@@ -229,6 +250,8 @@ exp = _primitive(1, _exp)
 log_near_one = _primitive(1, _log_near_one)
 popcount = _primitive(1, _unary("ctpop"))
 as_single = _primitive(1, lambda b, x: b.fpext(b.fptrunc(x, ir.VectorType(ELEMENTS["f32"], x.type.count)), x.type))
+# Two values that bfloat16 holds exactly, in the bits of one float; and a sum, plus the dot product of two such pairs.
+pair, add_pair_products = _primitive(2, _pair), _primitive(3, _add_pair_products)
 # The sum and the carry of three bits, for each bit of 32-bit lanes.
 parity = _primitive(3, _of_three_bits(0x96, lambda b, x, y, z: b.xor(b.xor(x, y), z)))
 majority = _primitive(3, _of_three_bits(0xE8, lambda b, x, y, z: b.or_(b.and_(x, y), b.and_(b.xor(x, y), z))))
