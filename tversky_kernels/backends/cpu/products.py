@@ -33,7 +33,7 @@ _HAS_ONEDNN &= onednn_linear is not None
 
 @cache
 def has_bfloat16() -> bool:
-    return _HAS_ONEDNN and has_avx512_bfloat16()
+    return _HAS_ONEDNN and torch.backends.cpu.get_cpu_capability() == "AVX512" and has_avx512_bfloat16()
 
 
 def suits_panels(x: Tensor, y: Tensor) -> bool:

@@ -89,8 +89,8 @@ def _fill(context: Any, builder: Any, source: Any, tile: Tile, value: Any) -> An
     return cgutils.pack_array(builder, [_number(context, builder, value, source, tile)] * (tile.rows * tile.columns))
 
 
-def _elementwise(function: Any, arity: int, emit: Callable[..., Any], mask: bool = False) -> None:
-    """Teach Numba `function` on tiles and numbers, as `emit` on each vector."""
+def _elementwise(function: Any, arity: int, emit: Callable[..., Any], mask: bool = False, mixed: Any = None) -> None:
+    """Teach Numba `function` on tiles and numbers, as `emit` on each vector, or as `mixed` where one is a number."""
 
     def result(*args: Any) -> Tile | None:
         tiles = [arg for arg in args if isinstance(arg, Tile)]
@@ -109,7 +109,8 @@ def _elementwise(function: Any, arity: int, emit: Callable[..., Any], mask: bool
             return [own[row % kind.rows * kind.columns + column % kind.columns] for row, column in grid]
 
         operands = zip(*map(vectors, signature.args, args), strict=True)
-        return cgutils.pack_array(builder, [emit(builder, *group) for group in operands])
+        each = mixed if mixed and not all(isinstance(kind, Tile) for kind in signature.args) else emit
+        return cgutils.pack_array(builder, [each(builder, *group) for group in operands])
 
     typer = (lambda x: result(x), lambda x, y: result(x, y), lambda x, y, z: result(x, y, z))[arity - 1]
     type_callable(function)(lambda context: typer)
@@ -230,7 +231,8 @@ def _comparison(sign: str) -> Callable[..., Any]:
 _elementwise(operator.add, 2, _add)
 _elementwise(operator.iadd, 2, _add)
 _elementwise(operator.sub, 2, _subtract)
-_elementwise(operator.mul, 2, lambda builder, x, y: builder.fmul(x, y, flags=_FUSE))
+# A product with a number is never fused, so that a score rounds alike in every kernel that computes it.
+_elementwise(operator.mul, 2, lambda builder, x, y: builder.fmul(x, y, flags=_FUSE), mixed=ir.IRBuilder.fmul)
 _elementwise(operator.truediv, 2, lambda builder, x, y: builder.fdiv(x, y))
 _elementwise(operator.neg, 1, lambda builder, x: builder.fneg(x))
 _elementwise(operator.and_, 2, lambda builder, x, y: builder.and_(x, y))
