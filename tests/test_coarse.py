@@ -53,6 +53,20 @@ def test_extreme_values(side, value):
     assert_exact(a, b)
 
 
+@pytest.mark.parametrize("flushed", [False, True])
+@pytest.mark.parametrize(
+    ("size", "scalars", "scale"),
+    [(1, [1e-37] * 3, 1), (1, [1e-43] * 3, 1), (1e-36, [1, 0, 0], 1), (1e-35, [1, 0, 0], 1e-11), (1, [1, 1, 1], 0)],
+)
+def test_scores_that_underflow(flushed, size, scalars, scale):
+    a, b = size * torch.randn(1, FEATURES), torch.randn(TARGETS, FEATURES)
+    torch.set_flush_denormal(flushed)
+    try:
+        assert_exact(a, b, *scalars, scale=scale)
+    finally:
+        torch.set_flush_denormal(False)
+
+
 def test_the_copy_follows_its_targets(shortlists):
     a = torch.randn(1, FEATURES)
     with torch.inference_mode():

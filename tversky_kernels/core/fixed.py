@@ -13,7 +13,7 @@ LARGE = 1 << 23  # elements; fewer are read from a cache
 
 @dataclass
 class Searched:
-    state: tuple[int, int]
+    state: tuple[object, ...]
     times: int = 0
     derived: Any = None
 
@@ -21,8 +21,8 @@ class Searched:
 _searched = WeakIdKeyDictionary()
 
 
-def _state(projections: Tensor) -> tuple[int, int]:
-    return projections.data_ptr(), version_of(projections)
+def _state(projections: Tensor) -> tuple[object, ...]:
+    return projections.data_ptr(), projections.shape, version_of(projections)
 
 
 def note_search(projections: Tensor) -> None:

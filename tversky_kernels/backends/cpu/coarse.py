@@ -28,6 +28,7 @@ FEWEST_FEATURES = 64
 LEVELS = 255
 SAMPLE = 1024  # targets that set the step. A stronger one is clipped, which only widens its own bound.
 MOST_KEPT = 1 / 8  # gathering more would cost as much as reading them all
+TINY = 1e-24
 ROUNDING = 2.0**-22  # twice float32's epsilon: each of two sums rounds by this much for each term, at most
 
 _scores = Kernel(make_dots(FOLDED, 1, TILE_COLUMNS))
@@ -61,17 +62,21 @@ class Coarse:
 
     def candidates(self, problem: Problem, k: int) -> Tensor | None:
         a, s, (m, features) = problem.a, make_settings(problem), self.levels.shape
-        sign, scores = -1 if s.scale < 0 else 1, empty((len(a), m), a.dtype)
-        of_levels = s._replace(theta=sign * self.step * s.theta, alpha=sign * s.alpha, beta=sign * self.step * s.beta)
-        _scores(threads_for(m * features), 1, scores, a, self.levels, BY_OWN_KINDS[FOLDED_SCORE.own], of_levels)
         shared, alone = plain.operands(a, FOLDED_SCORE.own, problem).double().chunk(2, 1)
         reach = shared.norm(dim=1, keepdim=True).float()
         slack = 2 * ROUNDING * (features + 8) * alone.abs().sum(1, keepdim=True).float()
+        # The bound is relative, so it does not cover underflow.
+        sizes = [abs(scalar) * self.step for scalar in (s.theta, s.beta) if scalar]
+        if not min((reach * self.step + slack).min().item() * min(1, abs(s.scale)), *sizes, 1) > TINY:
+            return None
+        sign, scores = -1 if s.scale < 0 else 1, empty((len(a), m), a.dtype)
+        of_levels = s._replace(theta=sign * self.step * s.theta, alpha=sign * s.alpha, beta=sign * self.step * s.beta)
+        _scores(threads_for(m * features), 1, scores, a, self.levels, BY_OWN_KINDS[FOLDED_SCORE.own], of_levels)
         ranking = HeapRanking(k)
         ranking.offer(scores, 0)
         best = ranking.result()
         cut = (best.values - reach * self.errors[best.indices] - slack).amin(1, keepdim=True)
-        if not (cut.abs() < 1e24).all():  # a score may have overflowed
+        if not (cut.abs() < 1 / TINY).all():  # a score may have overflowed
             return None
         # This way round, a NaN keeps its target.
         kept = np.flatnonzero(~(scores.addcmul_(reach, self.errors).numpy() < cut.numpy()).all(0))
@@ -82,7 +87,7 @@ def shortlist(problem: Problem, k: int) -> Tensor | None:
     """The copy takes a quarter of the targets' memory, so it is made when they are searched a second time."""
     a, b, plan = problem.a, problem.b, problem.plan
     searched = searches_of(b)
-    if searched is None or searched.times < 2 or not plan.folded or not 1e-12 < abs(plan.options.scale) < 1e12:
+    if searched is None or searched.times < 2 or not plan.folded or not abs(plan.options.scale) < 1e12:
         return None
     if b.dtype != torch.float32 or not b.is_contiguous() or b.nbytes > MOST_IN_MEMORY:
         return None
