@@ -34,7 +34,8 @@ bench: .venv/has-bench
 	$(BIN)/pytest bench -q -s --benchmark-quiet
 
 bench-avx2: .venv/has-bench
-	$(AVX2) $(BIN)/pytest bench/test_scores.py bench/test_models.py bench/test_search.py -q -s --benchmark-quiet
+	$(AVX2) $(BIN)/pytest bench/test_scores.py bench/test_models.py bench/test_search.py -q -s --benchmark-quiet \
+		-k "(headline and not memory) or (reductions and float32 and not shapes)"
 
 report: .venv/has-test
 	$(BIN)/python -m bench.report

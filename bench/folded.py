@@ -10,8 +10,18 @@ from bench.race import DEVICE
 HAS_ONEDNN = DEVICE == "cpu" and torch.backends.mkldnn.is_available()
 
 
+def _product(x: Tensor, y: Tensor) -> Tensor:
+    dense = y if y.T.is_contiguous() else y.contiguous()  # other strides take a path that is 100 times as slow
+    return torch.ops.mkldnn._linear_pointwise(x.contiguous(), dense, None, "none", [], "")
+
+
+# Inductor fails to lower oneDNN's own op here.
+_opaque = torch.library.custom_op("bench::product", _product, mutates_args=())
+_opaque.register_fake(lambda x, y: x.new_empty(len(x), len(y)))
+
+
 def _onednn(x: Tensor, y: Tensor) -> Tensor:
-    return torch.ops.mkldnn._linear_pointwise(x.contiguous(), y, None, "none", [], "")
+    return _opaque(x.contiguous(), y) if torch.compiler.is_compiling() else _product(x, y)
 
 
 class _OneDnnLinear(torch.autograd.Function):
@@ -33,8 +43,12 @@ def linear(x: Tensor, y: Tensor) -> Tensor:
     return _OneDnnLinear.apply(x, y) if HAS_ONEDNN and x.dtype == torch.float32 else F.linear(x, y)
 
 
-def query_vectors(a: Tensor, theta: Tensor, alpha: Tensor, beta: Tensor) -> Tensor:
-    return torch.cat([theta * a - beta * plain.absent(a), -alpha * a], 1)
+def folded_operands(a: Tensor, theta: Tensor, alpha: Tensor, beta: Tensor) -> tuple[Tensor, Tensor]:
+    return theta * a - beta * plain.absent(a), -alpha * a
+
+
+def query_vectors(a: Tensor, *scalars: Tensor) -> Tensor:
+    return torch.cat(folded_operands(a, *scalars), 1)
 
 
 def target_vectors(b: Tensor) -> Tensor:
@@ -45,8 +59,8 @@ def similarity(a: Tensor, b: Tensor, features: Tensor, *scalars: Tensor, model: 
     a, b = linear(a, features).relu(), linear(b, features).relu()
     if options or model != "contrast":
         return plain.score(plain.measures_of(a, b, dot=linear, **options), *scalars, model)
-    shared, alone = query_vectors(a, *scalars).chunk(2, 1)
     if torch.is_grad_enabled() and b.requires_grad:  # apart, backward skips the product for the absences
+        shared, alone = folded_operands(a, *scalars)
         return linear(shared, b) + linear(alone, plain.absent(b))
     return linear(query_vectors(a, *scalars), target_vectors(b))
 

@@ -31,8 +31,10 @@ def loss_steps(shape, ignored=0.0):
 
 def test_the_tuned_rivals_compute_the_same_loss():
     steps = loss_steps((600, 20, 30, 40), ignored=0.5)
+    torch.manual_seed(0)  # each step draws its upstream gradient
     expected = steps["plain"]()
     for name in steps.keys() & {"ours", "same library", "`linear_cross_entropy`"}:
+        torch.manual_seed(0)
         torch.testing.assert_close(steps[name](), expected)
 
 
