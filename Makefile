@@ -35,7 +35,7 @@ bench: .venv/has-bench
 
 bench-avx2: .venv/has-bench
 	$(AVX2) $(BIN)/pytest bench/test_scores.py bench/test_models.py bench/test_search.py -q -s --benchmark-quiet \
-		-k "(headline and not memory) or (reductions and float32 and not shapes)"
+		-k "(headline and not memory) or (reductions and float32 and not shapes and not bfloat16)"
 
 report: .venv/has-test
 	$(BIN)/python -m bench.report

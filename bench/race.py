@@ -11,6 +11,7 @@ from bench.memory import peak_bytes
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 THREADS = torch.get_num_threads()
+LONGEST_WARMED = 10  # seconds
 TINY_SECONDS, TURN_SECONDS, RACE_SECONDS, ROUNDS = 5e-4, 0.015, 1.0, (3, 15)
 
 
@@ -58,10 +59,10 @@ class Entrant:
         self.calls = max(1, min(500, int(TURN_SECONDS / self.estimate)))
 
     def warm(self) -> None:
-        """The entrant before it has emptied the caches and perhaps shrunk the heap."""
+        """The entrant before it has emptied the caches, and a virtual machine may have given back its free pages."""
         if torch.get_num_threads() != self.threads:
             torch.set_num_threads(self.threads)
-        if self.estimate < 0.2:
+        if self.estimate < LONGEST_WARMED:
             seconds(self.call, 2 if self.estimate < 0.02 else 1)
 
     def turn(self) -> None:

@@ -18,7 +18,7 @@ def multiply_adds_a_second(dtype: torch.dtype) -> float:
     """The faster of PyTorch's matrix libraries on a large square product."""
     x = torch.randn(SIDE, SIDE, device=DEVICE).to(dtype)
     products = [lambda: x @ x.T]
-    if DEVICE == "cpu" and torch.backends.mkldnn.is_available():
+    if DEVICE == "cpu" and dtype == torch.float32 and torch.backends.mkldnn.is_available():
         products.append(lambda: torch.ops.mkldnn._linear_pointwise(x, x, None, "none", [], ""))
     return SIDE**3 / min(map(_best, products))
 
@@ -31,9 +31,9 @@ def bytes_a_second() -> float:
 
 
 def ceilings() -> dict[str, float]:
-    rates = {
-        f"{str(dtype)[6:]} multiply-adds": multiply_adds_a_second(dtype) for dtype in (torch.float32, torch.bfloat16)
-    }
+    slow = DEVICE == "cpu" and torch.backends.cpu.get_cpu_capability() != "AVX512"  # there bfloat16 is emulated
+    dtypes = [torch.float32] if slow else [torch.float32, torch.bfloat16]
+    rates = {f"{str(dtype)[6:]} multiply-adds": multiply_adds_a_second(dtype) for dtype in dtypes}
     return rates | {"bytes": bytes_a_second()}
 
 

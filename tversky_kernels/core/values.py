@@ -115,6 +115,10 @@ def new_gradients(
     )
 
 
+def empty_beside(x: Tensor) -> Allocate:
+    return lambda shape, dtype: x.new_empty(size=shape, dtype=dtype)  # by keyword, which parses faster
+
+
 def zeros_beside(x: Tensor) -> Allocate:
     return lambda shape, dtype: x.new_zeros(shape, dtype=dtype)
 

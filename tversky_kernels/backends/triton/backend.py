@@ -1,7 +1,6 @@
 """Triton kernels for all that fuses, with the single passes in front. Products that fuse nothing stay cuBLAS's."""
 
 from collections.abc import Iterable
-from functools import partial
 
 import torch
 from torch import Tensor
@@ -18,7 +17,7 @@ from tversky_kernels.backends.triton.ranking import TileRanking, new_peaks
 from tversky_kernels.backends.triton.softmax import softmax
 from tversky_kernels.core.plan import FOLDED_SCORE, Kinds, Statistic
 from tversky_kernels.core.softmax import Labels, RowSums, RowWeights
-from tversky_kernels.core.values import Gradients, Needs, Problem, Saved, Scored, new_scores
+from tversky_kernels.core.values import Gradients, Needs, Problem, Saved, Scored, empty_beside, new_scores
 
 MOST_ROWS = 1 << 14  # that one program adds up
 
@@ -31,14 +30,12 @@ class TritonBackend(TorchBackend):
 
     def forward(self, problem: Problem, dtype: torch.dtype, keep: bool) -> Scored:
         if tile := single_pass.tile_for(problem, self.hardware):
-            new = partial(self.empty, device=problem.a.device)
-            return single_pass.forward(new_scores(problem, dtype, keep, new), problem, tile)
+            return single_pass.forward(new_scores(problem, dtype, keep, empty_beside(problem.a)), problem, tile)
         return super().forward(problem, dtype, keep)
 
     def backward(self, grad: Tensor, problem: Problem, saved: Saved, needs: Needs) -> Gradients:
         if division := single_pass_backward.division_for(problem, needs, self.hardware):
-            new = partial(self.empty, device=grad.device)
-            return single_pass_backward.backward(grad, problem, saved, needs, division, new)
+            return single_pass_backward.backward(grad, problem, saved, needs, division, empty_beside(grad))
         return super().backward(grad, problem, saved, needs)
 
     def binary(self) -> Engine:
@@ -51,7 +48,7 @@ class TritonBackend(TorchBackend):
         tile = single_pass.tile_for(problem, self.hardware, ranked=True)
         if tile is None or problem.a.dtype == torch.float64 or not isinstance(ranking, TileRanking):
             return super().offer(ranking, problem, start)
-        scored = new_scores(problem, problem.a.dtype, False, partial(self.empty, device=problem.a.device))
+        scored = new_scores(problem, problem.a.dtype, False, empty_beside(problem.a))
         peaks = new_peaks(scored.out, tile.columns)
         ranking.offer_tiles(single_pass.forward(scored, problem, tile, peaks).out, peaks, tile.columns, start)
 

@@ -118,9 +118,14 @@ def _layout(shape: tuple[int, ...], strides: tuple[int, ...]) -> tuple[int, int,
     return (rows, shape[-1], step) if shape[-1] == 1 or strides[-1] == 1 else None
 
 
+@lru_cache(maxsize=MOST_KEPT)
+def _dense_layout(shape: tuple[int, ...]) -> tuple[int, int, int]:
+    return prod(shape[:-1]), shape[-1], shape[-1]
+
+
 def _in_rows(x: Tensor) -> tuple[Tensor, tuple[int, int, int]]:
     """Outputs are the backend's own, so only an input is ever copied."""
-    layout = _layout(x.shape, x.stride())
+    layout = _dense_layout(x.shape) if x.is_contiguous() else _layout(x.shape, x.stride())
     return (x, layout) if layout else _in_rows(x.contiguous())
 
 
@@ -128,9 +133,14 @@ def _addresses(values: Any, described: list[Any], copies: list[Tensor]) -> list[
     """The arguments as a kept launch takes them. `copies` keeps alive what they point to."""
     bound: list[Any] = []
     for value in values:
-        if isinstance(value, Tensor):
-            value, layout = _in_rows(value)
-            copies.append(value)
+        if value is None or type(value) is int:
+            described.append(value)
+        elif isinstance(value, Tensor):
+            if value.is_contiguous():
+                layout = _dense_layout(value.shape)
+            else:
+                value, layout = _in_rows(value)
+                copies.append(value)
             address = value.data_ptr()
             described += value.dtype, address & 15, layout
             value = address, *layout

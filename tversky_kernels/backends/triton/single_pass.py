@@ -117,7 +117,7 @@ def is_paired(problem: Problem) -> bool:
 
 def tile_for(problem: Problem, hardware: Hardware, ranked: bool = False) -> Tile | None:
     """A tile, if one launch should beat several: with little work for each program, or with operands used once."""
-    a, features, (n, width), m = problem.a, problem.features, problem.a.shape[-2:], problem.b.shape[-2]
+    a, features, (*_, n, width), m = problem.a, problem.features, problem.a.shape, problem.b.shape[-2]
     small = small_tile(problem)
     if is_paired(problem):
         return small if features is None or features.numel() <= LARGEST_BANK else None
@@ -146,7 +146,9 @@ def forward(scored: Scored, problem: Problem, tile: Tile, peaks: Tensor | None =
         a.device,
         8 if problem.plan.per_feature or a.itemsize > 2 or tile.rows > 32 else 4,
         out=scored.out,
-        **scored.saved._asdict(),
+        pa=scored.saved.pa,
+        pb=scored.saved.pb,
+        sums=scored.saved.sums,
         peaks=peaks,
         a=a,
         b=b,

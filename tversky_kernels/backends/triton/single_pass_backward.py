@@ -57,6 +57,7 @@ class Division(NamedTuple):
     a: Share
     b: Share
     tile: Tile
+    parts: tuple[int, ...]  # of each of the `Gradients`
 
 
 @triton.jit
@@ -226,27 +227,23 @@ def _divide(
         return Share(needed * programs * tiles((others, run)), height, others, run, depth)
 
     (of_a, of_b), inner = (1, 1) if tile.columns == 1 else (m, n), needs.of_projections
-    return Division(share(n, of_a, inner.da or needs.dscalars), share(m, of_b, inner.db), tile)
+    a, b = share(n, of_a, inner.da or needs.dscalars), share(m, of_b, inner.db)
+    strips = 1 if bare else tiles((count, tile.depth))
+    da, db = (strips * tiles((side.others, side.run)) for side in (a, b))
+    return Division(a, b, tile, (da, db, (a.programs + b.programs) // strips, a.programs))
 
 
 def backward(
     grad: Tensor, problem: Problem, saved: Saved, needs: Needs, division: Division, new: Allocate
 ) -> Gradients:
     a, b, features, wide = problem.a, problem.b, problem.features, accumulator(problem.a.dtype)
-    gradients, strips = new_gradients(problem, needs, a.dtype, new), 1
-    counts = [tiles((share.others, share.run)) for share in (division.a, division.b)]
-    programs = division.a.programs + division.b.programs
-    if features is not None:
-        strips = tiles((features.shape[0], division.tile.depth))
-    counts = [counts[0] * strips, counts[1] * strips, programs // strips, division.a.programs]
+    gradients = new_gradients(problem, needs, a.dtype, new)
     # A gradient of one part is written in place.
-    parts: Any = Gradients._make(
-        out if out is None or count == 1 else new((count, *out.shape), wide)
-        for out, count in zip(gradients, counts, strict=True)
-    )
+    pairs = zip(gradients, division.parts, strict=True)
+    parts: Any = Gradients._make([x if x is None or count == 1 else new((count, *x.shape), wide) for x, count in pairs])
     launch(
         single_pass_backward_kernel,
-        programs,
+        division.a.programs + division.b.programs,
         a.device,
         4 if features is None and problem.plan.per_feature and a.itemsize == 4 else 8,  # or registers would spill
         1,
