@@ -33,9 +33,11 @@ lint: .venv/has-test
 bench: .venv/has-bench
 	$(BIN)/pytest bench -q -s --benchmark-quiet
 
+# The AVX2 run has its own Inductor cache, so that it loads nothing that was compiled for AVX-512.
+AVX2_CASES := bench/test_scores.py bench/test_models.py bench/test_search.py -q -s --benchmark-quiet \
+	-k "(headline and not memory) or (reductions and float32 and not shapes and not bfloat16)"
 bench-avx2: .venv/has-bench
-	$(AVX2) $(BIN)/pytest bench/test_scores.py bench/test_models.py bench/test_search.py -q -s --benchmark-quiet \
-		-k "(headline and not memory) or (reductions and float32 and not shapes and not bfloat16)"
+	$(AVX2) TORCHINDUCTOR_CACHE_DIR=$(CURDIR)/.venv/inductor-avx2 $(BIN)/pytest $(AVX2_CASES)
 
 report: .venv/has-test
 	$(BIN)/python -m bench.report

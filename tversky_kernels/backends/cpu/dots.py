@@ -23,6 +23,7 @@ AHEAD = 1024  # elements of y that are on their way from memory
 def make_dots(family: int, rows: int, columns: int) -> Any:
     """x is [batch·N, K] and y [batch·M, K]. A tile is `rows` × `columns` pairs."""
     (shared, alone), (strength, absent) = FOLDED_SCORE.own, FOLDED_SCORE.other
+    rows = min(rows, TILE_COLUMNS) if family == FOLDED else rows  # two operands a side take twice the registers
 
     @routine
     def dots(team: Team, batch: int, out: Matrix, x: Matrix, y: Matrix, statistic: int, s: Settings) -> None:
