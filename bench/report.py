@@ -83,7 +83,7 @@ def write(page, parts):
 
 
 def main():
-    paths = sorted((ROOT / "bench" / "results").glob("*.json"))
+    paths = sorted((ROOT / "bench" / "results").glob("*.json"), key=lambda path: path.stem)
     machines = {path.stem: json.loads(path.read_text(encoding="utf-8")) for path in paths}
     measured = [part for stem, results in machines.items() for part in headlines(stem, results)]
     write(DOCS / "performance.md", [counted.table(), *measured])
