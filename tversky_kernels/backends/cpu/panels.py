@@ -26,7 +26,7 @@ from tversky_kernels.backends.cpu.simd.memory import (
     viewed_as,
     zeros,
 )
-from tversky_kernels.backends.cpu.simd.team import Team, groups, inlined, routine
+from tversky_kernels.backends.cpu.simd.team import Team, groups, inlined, routine, share
 from tversky_kernels.backends.cpu.simd.tiles import VECTOR_BYTES, add_pair_products, pair
 
 ROWS = 6
@@ -142,8 +142,7 @@ def _over_blocks(fill: Any) -> Any:
         n, size, vectors = out.rows // batch, VECTORS * lanes(y), groups(out.columns, lanes(y))
         block, panel = on_stack(y, HEIGHT, VECTORS), on_stack(y, DEPTH, VECTORS)
         height, blocks, parts = _height_and_parts(team, batch, n, vectors)
-        units = batch * blocks * parts
-        for unit in range(units * team.member // team.size, units * (team.member + 1) // team.size):
+        for unit in share(team, batch * blocks * parts):
             z, top, part = unit // (blocks * parts), unit % blocks * height, unit // blocks % parts
             xs, ys, owns, rows = piece(x, z, batch), piece(y, z, batch), piece(own, z, batch), min(height, n - top)
             end = min(vectors * (part + 1) // parts * lanes(y), out.columns)
